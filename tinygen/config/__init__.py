@@ -1,0 +1,1 @@
+"""Settings: what they are, and how YAML, flags and Python values become them."""

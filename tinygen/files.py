@@ -1,0 +1,110 @@
+"""Writes that survive a crash: build under a hidden name, flush to disk, then rename."""
+
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from tinygen.errors import UsageError
+
+STAGING_PATTERN = ".*.tinygen-partial"
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a place to build a file or a folder, which then appears at `path` whole, or never."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = _staging_name(path)
+    try:
+        yield draft
+        for entry in (*draft.rglob("*"), draft):
+            _flush(entry)
+        draft.replace(path)
+        _flush(path.parent)
+    finally:
+        _delete(draft)
+
+
+def write_text(path: Path, text: str) -> None:
+    with staged(path) as draft:
+        draft.write_bytes(text.encode())
+
+
+def refuse_existing(out: Path) -> None:
+    if out.exists() or out.is_symlink():
+        raise UsageError(
+            f"{out} already exists, and tinygen overwrites nothing. Name another --out."
+        )
+
+
+def json_text(value: object) -> str:
+    return json.dumps(value, indent=2) + "\n"
+
+
+def discard(folder: Path) -> None:
+    """Delete a folder so that a crash cannot leave half of it under its name."""
+    _delete(folder.rename(_staging_name(folder)))
+
+
+def clear_drafts(folder: Path) -> None:
+    """Delete what a killed writer left behind. The caller must be the folder's only writer."""
+    for draft in folder.glob(STAGING_PATTERN):
+        _delete(draft)
+
+
+def link_folder(source: Path, target: Path) -> None:
+    """Duplicate files that never change, as hard links where the file system has them."""
+    with staged(target) as draft:
+        for file in (path for path in source.rglob("*") if path.is_file()):
+            twin = draft / file.relative_to(source)
+            twin.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                twin.hardlink_to(file)
+            except OSError:
+                shutil.copyfile(file, twin)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def checksums(folder: Path) -> dict[str, str]:
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): sha256(path) for path in paths}
+
+
+def find_damage(folder: Path, expected: Mapping[str, str]) -> str | None:
+    """Describe the first file that is missing or differs from its checksum."""
+    for name, checksum in expected.items():
+        try:
+            if sha256(folder / name) != checksum:
+                return f"{name} does not match its checksum"
+        except FileNotFoundError:
+            return f"{name} is missing"
+    return None
+
+
+def _staging_name(path: Path) -> Path:
+    return path.with_name(STAGING_PATTERN.replace("*", f"{path.name}-{secrets.token_hex(4)}"))
+
+
+def _flush(path: Path) -> None:
+    if path.is_dir() and os.name == "nt":
+        return  # Windows cannot open a folder; NTFS journals the rename itself.
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,52 @@
+"""Quantities and paths as messages say them."""
+
+import os
+import shlex
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(byte_count: float) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("KB", 1e3)):
+        if byte_count >= scale:
+            return f"{byte_count / scale:,.1f} {unit}"
+    return count(int(byte_count), "byte")
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours}h {minutes:02}m"
+    return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+
+
+def excerpt(value: object, width: int = 60) -> str:
+    """A value of any size, quoted and cut to fit in a message."""
+    text = repr(value)
+    return text if len(text) <= width else text[:width] + "..."
+
+
+def listing(items: Sequence[str], most: int = 3) -> str:
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + rest
+
+
+def path(location: Path) -> str:
+    """Relative if it lies under the working folder."""
+    here = Path.cwd()
+    return str(location.relative_to(here) if location.is_relative_to(here) else location)
+
+
+def argument(location: Path) -> str:
+    """A path as it would be typed in a command."""
+    return (
+        subprocess.list2cmdline([path(location)])
+        if os.name == "nt"
+        else shlex.quote(path(location))
+    )
