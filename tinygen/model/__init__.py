@@ -1,0 +1,4 @@
+"""The decoder. It computes, and neither reads nor writes.
+
+Shapes: B batch, T queries, S keys, C width, H heads, D head size, V vocabulary.
+"""

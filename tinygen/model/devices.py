@@ -1,0 +1,32 @@
+"""Which device to compute on, and at what precision."""
+
+import torch
+
+from tinygen.config.schema import Device, Precision
+from tinygen.errors import UsageError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def pick_device(asked: Device | None) -> Device:
+    if asked is None:
+        return "cuda" if _is_available("cuda") else "mps" if _is_available("mps") else "cpu"
+    if not _is_available(asked):
+        raise UsageError(f"The device is {asked}, but PyTorch finds no such GPU. Use auto or cpu.")
+    return asked
+
+
+def pick_precision(asked: Precision | None, device: Device) -> Precision:
+    """A CPU without matrix units emulates 16-bit floats, at up to a hundredth of the speed."""
+    if device != "cuda":
+        return asked or "fp32"
+    major, _ = torch.cuda.get_device_capability()
+    if asked == "bf16" and major < 8:
+        raise UsageError("This GPU has no bf16. Set train.precision to auto, fp16 or fp32.")
+    return asked or ("bf16" if major >= 8 else "fp16" if major == 7 else "fp32")
+
+
+def _is_available(device: Device) -> bool:
+    if device == "cuda":
+        return torch.cuda.is_available()
+    return device == "cpu" or torch.backends.mps.is_available()

@@ -1,0 +1,48 @@
+"""The two ways of telling the model where a token is. Each takes the embedded tokens and their
+positions, and returns the first hidden state and the rotation for queries and keys."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from tinygen.model.shape import ROTARY_BASE, Shape
+
+Rotation = Callable[[Tensor], Tensor]
+
+
+class LearntPositions(nn.Module):
+    """GPT-2's: add one learnt vector for each position."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.table = nn.Embedding(shape.seq_len, shape.width)
+
+    def forward(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Rotation]:
+        return x + self.table(positions), lambda heads: heads
+
+
+class RotaryPositions(nn.Module):
+    """RoPE: turn queries and keys by position, so that their product depends on distance alone."""
+
+    cos: Tensor
+    sin: Tensor
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        speeds = ROTARY_BASE ** -(torch.arange(0, shape.head_size, 2) / shape.head_size)
+        angles = torch.arange(shape.seq_len)[:, None] * speeds  # (seq_len, D / 2)
+        cos, sin = angles.cos(), angles.sin()
+        self.register_buffer("cos", torch.cat([cos, cos], dim=-1), persistent=False)
+        self.register_buffer("sin", torch.cat([-sin, sin], dim=-1), persistent=False)
+
+    def forward(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Rotation]:
+        rows = positions[..., None]  # (B, T, 1), so that all heads turn alike
+        return x, partial(_rotate, cos=self.cos[rows], sin=self.sin[rows])
+
+
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """(B, T, H, D): channel i and channel i + D / 2 turn together, as a point in a plane."""
+    partners = heads.roll(heads.size(-1) // 2, dims=-1)
+    return (heads * cos + partners * sin).to(heads.dtype)
