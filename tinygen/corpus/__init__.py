@@ -1,0 +1,1 @@
+"""files -> documents -> tokenizer -> tokens -> batches. Everything streams; no torch."""

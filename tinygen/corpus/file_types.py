@@ -1,0 +1,67 @@
+"""Tells text from the other things that people keep beside it."""
+
+import codecs
+import gzip
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from tinygen.errors import TinygenError
+
+HEAD_BYTES = 8192
+SAVE_AS_TEXT = "Save it as plain text (.txt)"
+UNPACK = "Unpack it and give the folder"
+SIGNATURES = (
+    (rb"%PDF-\d", "a PDF", "Extract its text first, with pdftotext for example"),
+    (rb"(?s)PK\x03\x04.*word/", "a Word document", SAVE_AS_TEXT),
+    (rb"(?s)PK\x03\x04.*xl/", "an Excel workbook", "Save it as CSV"),
+    (rb"(?s)PK\x03\x04.*epub\+zip", "an EPUB book", "Convert it to text, with pandoc for example"),
+    (rb"(?s)PK\x03\x04.*opendocument", "an OpenDocument file", "Save it as plain text or CSV"),
+    (rb"PK\x03\x04", "a zip archive", UNPACK),
+    (rb"\xd0\xcf\x11\xe0", "a Word or Excel file", "Save it as plain text or CSV"),
+    (rb"\{\\rtf1", "a rich text (RTF) document", SAVE_AS_TEXT),
+    (rb"(?s).{257}ustar[ \x00]", "a tar archive", UNPACK),
+    (rb"\x1f\x8b", "compressed with gzip", "End its name in .gz"),
+    (rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd", "a compressed file", "Unpack it, or use gzip"),
+    (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", "a picture", "Give a text file"),
+)
+UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            yield cast(BinaryIO, file)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise TinygenError(f"{path} is a damaged gzip file ({error}). Get a fresh copy.") from None
+
+
+def why_not_text(path: Path, encoding: str) -> str | None:
+    """What the file is and what to do about it, or None for text."""
+    if not path.is_file():
+        return "is not a regular file. Save the text to one"
+    with open_bytes(path) as file:
+        head = file.read(HEAD_BYTES)
+    for signature, what, advice in SIGNATURES:
+        if re.match(signature, head):
+            return f"is {what}, not plain text. {advice}"
+    # Marked UTF-16 is text, and must fail loudly in the reader, not be skipped in a folder.
+    if not head.startswith(UTF16_MARKS) and "\0" in head.decode(encoding, errors="replace"):
+        return "is binary, not text. If it is UTF-16 text, set data.encoding: utf-16-le"
+    return None
+
+
+def is_tinygen_folder(folder: Path) -> bool:
+    """A run or a checkpoint."""
+    return (folder / "tokens" / "corpus.json").exists() or (folder / "tinygen.json").exists()
+
+
+def is_tinygen_config(path: Path) -> bool:
+    if path.suffix.lower() not in (".yaml", ".yml"):
+        return False
+    with path.open("rb") as file:
+        return bool(re.search(rb"(?ms)^(\xef\xbb\xbf)?data:.*\bsource:", file.read(HEAD_BYTES)))

@@ -1,0 +1,67 @@
+"""Reads a file as records: lines, a table's column, or a field of JSON Lines."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from tinygen.config.schema import DataConfig
+from tinygen.corpus import fields
+from tinygen.corpus.sources import TextFile
+from tinygen.corpus.tables import read_column
+from tinygen.corpus.text_files import read_lines
+from tinygen.errors import TinygenError
+
+HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+
+
+def read_records(file: TextFile, data: DataConfig, note: Callable[[str], None]) -> Iterator[str]:
+    """One text a row, and "" for an empty row, so that the caller can count those."""
+    if file.format == "csv":
+        rows = read_column(file.path, data.encoding, data.field, note)
+    elif file.format == "jsonl":
+        rows = _read_json_lines(file.path, data)
+    else:
+        rows = (line.removesuffix("\n") for line in read_lines(file.path, data.encoding))
+    return ("" if row.isspace() else row for row in rows)
+
+
+def _read_json_lines(path: Path, data: DataConfig) -> Iterator[str]:
+    # Numbers stay as they were written, as they do in a table.
+    decode = json.JSONDecoder(parse_int=str, parse_float=str).decode
+    key = None
+    for number, line in enumerate(read_lines(path, data.encoding), 1):
+        where = f"{path}, line {number}"
+        try:
+            value = decode(line) if line.strip() else None
+        except (json.JSONDecodeError, RecursionError) as error:
+            reason = getattr(error, "msg", "nested too deeply").removesuffix(" at")
+            raise TinygenError(
+                f"{where}: not valid JSON ({reason}). "
+                'Each line must be one whole object, such as {"text": "..."}.'
+            ) from None
+        if isinstance(value, dict):
+            if value and key not in value:
+                key = _choose_key(list(value), key, data.field, where)
+            value = value.get(key)
+        yield _as_text(value, where)
+
+
+def _choose_key(names: list[str], so_far: str | None, field: str, where: str) -> str:
+    # Once a row has settled the key, another row's lone key cannot stand in for it.
+    if so_far is not None and not fields.matching(names, so_far):
+        raise TinygenError(f"{where}: this row has no {so_far!r}. Add it, or remove the row.")
+    return names[fields.choose(names, so_far or field, where)]
+
+
+def _as_text(value: object, where: str) -> str:
+    if value is None:
+        return ""
+    if not isinstance(value, str):
+        raise TinygenError(
+            f"{where}: found a {type(value).__name__} where text should be. Give one object "
+            "a line, and set data.field to a key that holds a string."
+        )
+    if HALF_CHARACTER.search(value):
+        raise TinygenError(f"{where}: a \\ud800-\\udfff escape is half of a character. Remove it.")
+    return value.replace("\r\n", "\n").replace("\r", "\n")  # as in every other format

@@ -1,0 +1,192 @@
+"""From what `data.source` names to a list of text files, in a stable order."""
+
+import glob
+import hashlib
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tinygen import files, phrases
+from tinygen.config.loading import is_local
+from tinygen.config.schema import DataConfig, Format
+from tinygen.corpus import file_types
+from tinygen.corpus.builtin import builtin_file
+from tinygen.corpus.download import check_sha256, download
+from tinygen.corpus.progress import Progress
+from tinygen.errors import TinygenError, UsageError
+
+log = logging.getLogger(__name__)
+
+DOWNLOADS = Path("data")
+CACHE = DOWNLOADS / ".cache"
+FORMAT_BY_SUFFIX: dict[str, Format] = {
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+}
+
+
+@dataclass(frozen=True)
+class TextFile:
+    path: Path
+    format: Format
+
+
+@dataclass(frozen=True)
+class Sources:
+    train: list[TextFile]
+    val: list[TextFile]
+    skipped: list[Path]
+
+    @property
+    def records(self) -> bool:
+        return self.train[0].format != "text"
+
+    def digest(self) -> str:
+        """Of the files' bytes and order, whatever they are called."""
+        sides = [
+            [(f.format, files.sha256(f.path)) for f in side] for side in (self.train, self.val)
+        ]
+        return hashlib.sha256(repr(sides).encode()).hexdigest()
+
+    def report_skipped(self) -> None:
+        if self.skipped:
+            names = phrases.listing([path.name for path in self.skipped])
+            entries = phrases.count(len(self.skipped), "item")
+            log.warning(f"Skipped {entries} (hidden, not text, or not corpus): {names}")
+
+
+def find_sources(data: DataConfig, progress: Progress, ignore: str | None = None) -> Sources:
+    """`ignore` is a file that is never corpus, though it may lie in a corpus's folder."""
+    if data.sha256 and (len(data.source) > 1 or _is_collection(data.source[0])):
+        raise UsageError(
+            "data.sha256 checks one file or URL, but data.source names more. Remove it."
+        )
+    finder = _Finder(data, progress, ignore)
+    train = finder.find(data.source, "data.source", data.sha256)
+    val = finder.find(data.val_source, "data.val_source", None)
+    _refuse_mixture(train + val)
+    return Sources(train, val, list(finder.skipped))
+
+
+def corpus_name(source: str) -> str:
+    """A run's default name: the file's or folder's own, without extensions or wildcards."""
+    if is_local(source):
+        path = _split_glob(Path(source))[0] if _is_glob(source) else Path(source)
+    else:
+        path = Path(re.split("[?#]", source.partition(":")[2])[0])
+    stem = Path(path.name.removesuffix(".gz")).stem
+    return re.sub(r"\W+", "-", stem).strip("-")[:60] or "run"
+
+
+class _Finder:
+    def __init__(self, data: DataConfig, progress: Progress, ignore: str | None) -> None:
+        self.data = data
+        self.progress = progress
+        self.ignore = ignore
+        self.skipped: dict[Path, None] = {}  # an ordered set
+
+    def find(self, sources: Sequence[str], key: str, sha256: str | None) -> list[TextFile]:
+        paths = [path for source in sources for path in self._expand(source, key, sha256)]
+        return [
+            TextFile(path, self.data.format or _format_of(path)) for path in dict.fromkeys(paths)
+        ]
+
+    def _expand(self, source: str, key: str, sha256: str | None) -> list[Path]:
+        if _is_collection(source):
+            if found := self._of_the_chosen_format(list(self._collect(Path(source)))):
+                return found
+            skipped = phrases.listing([path.name for path in self.skipped])
+            raise TinygenError(
+                f"No text files in {source}{f' (skipped: {skipped})' if skipped else ''}. "
+                f"Point {key} at plain text, CSV or JSON Lines."
+            )
+        path = self._single_file(source, key, sha256)
+        if reason := file_types.why_not_text(path, self.data.encoding):
+            raise TinygenError(f"{path} {reason}.")
+        return [path]
+
+    def _single_file(self, source: str, key: str, sha256: str | None) -> Path:
+        if source.startswith("builtin:"):
+            return builtin_file(source, CACHE)
+        if not is_local(source):
+            return download(source, DOWNLOADS, sha256, self.progress)
+        if not Path(source).exists():
+            raise UsageError(
+                f"There is no file or folder {source} ({key}). Paths in a config are relative "
+                "to the config file; paths on the command line, to the working folder."
+            )
+        check_sha256(Path(source), sha256, source)
+        return Path(source)
+
+    def _collect(self, path: Path) -> Iterator[Path]:
+        root, pattern = _split_glob(path)
+        seen: set[Path] = set()
+        # Unlike Path.glob, this leaves hidden files out, as a shell does.
+        matches = glob.glob(pattern or "*", root_dir=root, recursive=True)  # noqa: PTH207
+        for entry in _in_order([root / m for m in matches] if pattern else [*root.iterdir()]):
+            if not any(
+                file_types.is_tinygen_folder(root / p) for p in entry.relative_to(root).parents
+            ):
+                yield from self._walk(entry, seen)
+
+    def _walk(self, entry: Path, seen: set[Path]) -> Iterator[Path]:
+        if not self._is_wanted(entry):
+            self.skipped[entry] = None
+        elif not entry.is_dir():
+            yield entry
+        elif entry.resolve() not in seen:  # links may lead in a circle
+            seen.add(entry.resolve())
+            for child in _in_order([*entry.iterdir()]):
+                yield from self._walk(child, seen)
+
+    def _is_wanted(self, entry: Path) -> bool:
+        if entry.name.startswith(".") or str(entry) == self.ignore:
+            return False
+        if entry.is_dir():
+            return not (file_types.is_tinygen_folder(entry) or (entry / "pyvenv.cfg").exists())
+        is_text = file_types.why_not_text(entry, self.data.encoding) is None
+        return is_text and not file_types.is_tinygen_config(entry)
+
+    def _of_the_chosen_format(self, paths: list[Path]) -> list[Path]:
+        """`format: csv` on a folder means its tables, and not the README beside them."""
+        chosen = [path for path in paths if _format_of(path) == self.data.format]
+        if self.data.format not in FORMAT_BY_SUFFIX.values() or not chosen:
+            return paths
+        self.skipped |= {path: None for path in paths if _format_of(path) != self.data.format}
+        return chosen
+
+
+def _in_order(paths: list[Path]) -> list[Path]:
+    return sorted(paths, key=lambda path: path.parts)  # the same on every platform
+
+
+def _is_glob(source: str) -> bool:
+    return bool(re.search(r"[*?[]", _split_glob(Path(source))[1]))
+
+
+def _is_collection(source: str) -> bool:
+    return is_local(source) and (Path(source).is_dir() or _is_glob(source))
+
+
+def _split_glob(path: Path) -> tuple[Path, str]:
+    """The part that exists is literal, even if it has brackets. The rest is the pattern."""
+    root = next(folder for folder in (path, *path.parents) if folder.exists())
+    return root, "/".join(path.relative_to(root).parts)
+
+
+def _format_of(path: Path) -> Format:
+    return FORMAT_BY_SUFFIX.get(Path(path.name.lower().removesuffix(".gz")).suffix, "text")
+
+
+def _refuse_mixture(found: list[TextFile]) -> None:
+    text = next((file for file in found if file.format == "text"), None)
+    table = next((file for file in found if file.format != "text"), None)
+    if text and table:
+        raise UsageError(
+            f"The corpus mixes running text ({text.path}) with records ({table.path}). Set "
+            f"data.format to {table.format} for the records, or to text to read all as it stands."
+        )

@@ -1,0 +1,103 @@
+"""Decides what is held out for validation, so that the score is one of unseen text."""
+
+import hashlib
+from collections.abc import Iterator
+from itertools import chain
+
+from tinygen.config.schema import DataConfig
+from tinygen.corpus.chunks import CHUNK_CHARS, Chunk, chunks_of, last_safe_cut
+from tinygen.corpus.records import read_records
+from tinygen.corpus.survey import Measured, Survey
+from tinygen.corpus.text_files import read_blocks
+
+MAX_HELD_OUT_BYTES = 250_000  # enough for a steady score, and a second or two to compute
+MIN_HELD_OUT_BYTES = 32  # less would pick the best checkpoint by chance
+MANY_FILES = 20
+
+
+class Split:
+    """Iterates over (held out?, chunk), the same each time, reading the files afresh."""
+
+    def __init__(self, survey: Survey, data: DataConfig) -> None:
+        self.survey = survey
+        self.data = data
+        self.total_bytes = sum(measured.bytes for measured in survey.train + survey.val)
+        wanted = min(data.val_fraction * self.total_bytes, MAX_HELD_OUT_BYTES)
+        self.quota = 0 if data.val_source or wanted < MIN_HELD_OUT_BYTES else wanted
+        self.records_also_in_val = 0
+        if all(held_out for held_out, _ in self):  # a handful of records can all fall that way
+            self.quota = 0
+
+    def __iter__(self) -> Iterator[tuple[bool, Chunk]]:
+        is_text = self.survey.train[0].file.format == "text"
+        val = ((True, chunk) for file in self.survey.val for chunk in read_chunks(file, self.data))
+        return chain(self._split_text() if is_text else self._split_records(), val)
+
+    def _split_records(self) -> Iterator[tuple[bool, Chunk]]:
+        """By a hash of the text, so that every copy of a record lands on the same side."""
+        threshold = self.quota / self.total_bytes * 2**64
+        in_val = {_hash(record) for file in self.survey.val for record in _records(file, self.data)}
+        self.records_also_in_val = 0
+        for file in self.survey.train:
+            for record in _records(file, self.data):
+                key = _hash(record)
+                if key in in_val:
+                    self.records_also_in_val += 1
+                    continue
+                held_out = key < threshold and len(record) <= MAX_HELD_OUT_BYTES
+                for chunk in _record_chunks(record):
+                    yield held_out, chunk
+
+    def _split_text(self) -> Iterator[tuple[bool, Chunk]]:
+        tails = self._tail_shares()
+        for file in self.survey.train:
+            tail = round(file.chars * tails.get(file.fingerprint, 0))
+            yield from _hold_out_tail(read_chunks(file, self.data), file.chars - tail, tail)
+
+    def _tail_shares(self) -> dict[str, float]:
+        """A few files each give up a tail. Of many, a scattered few do, and short ones go whole."""
+        files, share = self.survey.train, self.quota / self.total_bytes
+        if len(files) < MANY_FILES:
+            return {file.fingerprint: share for file in files}
+        shares, remaining = {}, self.quota
+        for file in sorted(files, key=lambda file: file.fingerprint):
+            if remaining <= 0:
+                break
+            is_short = file.bytes <= self.quota / 2
+            tail = file.bytes if is_short else max(share * file.bytes, self.quota / MANY_FILES)
+            shares[file.fingerprint] = tail / file.bytes
+            remaining -= tail
+        return shares
+
+
+def read_chunks(measured: Measured, data: DataConfig) -> Iterator[Chunk]:
+    if measured.file.format == "text":
+        return chunks_of(read_blocks(measured.file.path, data.encoding))
+    return chain.from_iterable(map(_record_chunks, _records(measured, data)))
+
+
+def _hold_out_tail(chunks: Iterator[Chunk], kept: int, tail: int) -> Iterator[tuple[bool, Chunk]]:
+    """Hold out all after about `kept` characters, cutting between words."""
+    for chunk in chunks:
+        if tail and kept < len(chunk.text):
+            cut = last_safe_cut(chunk.text, max(0, kept - min(200, tail // 4)), kept)
+            if cut:
+                yield False, Chunk(chunk.text[:cut], chunk.opens)
+            yield True, Chunk(chunk.text[cut:], opens=True)
+            yield from ((True, rest) for rest in chunks)
+            return
+        kept -= len(chunk.text)
+        yield False, chunk
+
+
+def _records(measured: Measured, data: DataConfig) -> Iterator[str]:
+    return filter(None, read_records(measured.file, data, note=lambda _: None))
+
+
+def _record_chunks(record: str) -> Iterator[Chunk]:
+    # Millions of short records should not each pay for a generator.
+    return iter([Chunk(record, True)]) if len(record) <= CHUNK_CHARS else chunks_of([record])
+
+
+def _hash(record: str) -> int:
+    return int.from_bytes(hashlib.blake2b(record.encode(), digest_size=8).digest())

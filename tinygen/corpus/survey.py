@@ -1,0 +1,109 @@
+"""The first pass over a corpus: checks that every file reads, and measures it."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from tinygen import phrases
+from tinygen.config.schema import DataConfig
+from tinygen.corpus.progress import Progress
+from tinygen.corpus.records import read_records
+from tinygen.corpus.sources import Sources, TextFile
+from tinygen.corpus.text_files import read_blocks
+
+PROGRESS_BYTES = 1 << 20
+
+
+@dataclass
+class Measured:
+    file: TextFile
+    chars: int = 0
+    bytes: int = 0
+    documents: int = 0
+    fingerprint: str = ""  # of the text as read, so blind to encoding, line ends and format
+
+
+@dataclass
+class Survey:
+    train: list[Measured] = field(default_factory=list)
+    val: list[Measured] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def fingerprint(self) -> str:
+        parts = "".join(measured.fingerprint for measured in self.train + self.val)
+        return hashlib.sha256(parts.encode()).hexdigest()
+
+
+def survey(sources: Sources, data: DataConfig, progress: Progress) -> Survey:
+    """Leaves out empty files, copies, and training files that are also validation files."""
+    surveyor = _Surveyor(data, progress)
+    val = surveyor.distinct(sources.val)
+    train = surveyor.distinct(sources.train)
+    notes = list(dict.fromkeys(surveyor.notes))[:5]
+    if surveyor.copies:
+        copies = phrases.count(surveyor.copies, "file")
+        notes.append(
+            f"Left out {copies} with the same text as a validation file or an earlier file."
+        )
+    if surveyor.empty_rows:
+        notes.append(f"Skipped {phrases.count(surveyor.empty_rows, 'empty row')}.")
+    if train and not (data.format or sources.records) and _looks_like_a_list(train, data):
+        notes.append(
+            "This looks like a list. To learn and sample each line as a record, set "
+            "data.format: lines (on the command line, --set data.format=lines)."
+        )
+    return Survey(train, val, notes)
+
+
+class _Surveyor:
+    def __init__(self, data: DataConfig, progress: Progress) -> None:
+        self.data = data
+        self.progress = progress
+        self.fingerprints: set[str] = set()
+        self.notes: list[str] = []
+        self.copies = self.empty_rows = self.bytes_read = 0
+
+    def distinct(self, found: list[TextFile]) -> list[Measured]:
+        kept = []
+        for measured in map(self._measure, found):
+            if measured.fingerprint in self.fingerprints:
+                self.copies += 1
+            elif measured.bytes:
+                self.fingerprints.add(measured.fingerprint)
+                kept.append(measured)
+        return kept
+
+    def _measure(self, file: TextFile) -> Measured:
+        measured, digest, reported = Measured(file), hashlib.sha256(), 0
+        is_text = file.format == "text"
+        for text in read_blocks(file.path, self.data.encoding) if is_text else self._records(file):
+            encoded = text.encode()
+            digest.update(encoded if is_text else encoded + b"\xff")  # never part of UTF-8
+            measured.chars += len(text)
+            measured.bytes += len(encoded)
+            measured.documents = 1 if is_text else measured.documents + 1
+            if measured.bytes - reported > PROGRESS_BYTES:
+                reported = measured.bytes
+                self.progress("Reading", self.bytes_read + reported, None)
+        self.bytes_read += measured.bytes
+        self.progress("Reading", self.bytes_read, None)
+        measured.fingerprint = digest.hexdigest()
+        return measured
+
+    def _records(self, file: TextFile) -> Iterator[str]:
+        for record in read_records(file, self.data, self.notes.append):
+            if record:
+                yield record
+            else:
+                self.empty_rows += 1
+
+
+def _looks_like_a_list(train: list[Measured], data: DataConfig) -> bool:
+    """Many short lines, few of them blank, indented or punctuated as verse and code are."""
+    largest = max(train, key=lambda measured: measured.bytes)
+    lines = next(read_blocks(largest.file.path, data.encoding))[:20_000].splitlines()
+    items = [
+        line for line in lines if 0 < len(line) <= 50 and line[0] != " " and line[-1] not in ",;:"
+    ]
+    return len(lines) >= 20 and len(items) > 0.95 * len(lines)

@@ -1,0 +1,45 @@
+"""Bytes to text, for every reader."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from tinygen.corpus.file_types import open_bytes
+from tinygen.errors import TinygenError
+
+MAX_RECORD_CHARS = 32_000_000
+
+
+@contextmanager
+def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
+    with open_bytes(path) as raw, io.TextIOWrapper(raw, encoding) as file:
+        try:
+            yield file
+        except UnicodeError as error:
+            where = ""
+            if isinstance(error, UnicodeDecodeError):
+                where = f" at byte {raw.tell() - len(error.object) + error.start:,}"
+            raise TinygenError(
+                f"{path} is not valid {encoding.removesuffix('-sig')}{where}. Save it as UTF-8, "
+                "or set data.encoding to what it is, such as cp1252 or utf-16."
+            ) from None
+
+
+def read_blocks(path: Path, encoding: str) -> Iterator[str]:
+    with open_text(path, encoding) as file:
+        while block := file.read(1 << 18):
+            yield block
+
+
+def read_lines(path: Path, encoding: str) -> Iterator[str]:
+    """Lines with their ends. One past the limit is refused before the rest of it is read."""
+    with open_text(path, encoding) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS + 1), ""), 1):
+            if len(line) > MAX_RECORD_CHARS:
+                raise TinygenError(
+                    f"{path}, line {number}: a record may hold {MAX_RECORD_CHARS:,} characters "
+                    "at most. If this is running text, set data.format: text."
+                )
+            yield line

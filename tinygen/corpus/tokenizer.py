@@ -1,0 +1,108 @@
+"""Text to ids and back. All of its behaviour is in tokenizer.json, so other runtimes agree."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import tokenizers
+from tokenizers.decoders import DecodeStream
+
+from tinygen.errors import TinygenError
+
+SEPARATOR = "<|endoftext|>"
+PROBE = " Aa  é\t聪🙂\n\n[x]"  # text that only a lossless tokenizer gives back unchanged
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        # A user's "<|endoftext|>" is ordinary text. This flag does not survive saving.
+        backend.encode_special_tokens = True
+        self.backend = backend
+        self.vocab: dict[str, int] = backend.get_vocab()
+        self.vocab_size = max(self.vocab.values()) + 1
+        self.separator = self.vocab[SEPARATOR]
+
+    @classmethod
+    def load(cls, path: Path) -> "Tokenizer":
+        return cls(read_backend(path))
+
+    def to_json(self) -> str:
+        return str(self.backend.to_str())
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0]
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        return [
+            each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        ]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """As `encode`, after the separator that opens a record if the model writes records."""
+        return list(self.backend.encode(text).ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.backend.decode(list(ids), skip_special_tokens=False))
+
+    @cached_property
+    def records(self) -> bool:
+        return self.encode_prompt("") == [self.separator]
+
+    @cached_property
+    def lossless(self) -> bool:
+        """Only then can a loss be stated per byte."""
+        return self.decode(self.encode(PROBE)) == PROBE
+
+    @cached_property
+    def unknown(self) -> int | None:
+        """The id that stands for words outside the vocabulary, if there is one."""
+        if self.lossless:
+            return None
+        model = json.loads(self.to_json())["model"]
+        return self.vocab.get(model.get("unk_token"), model.get("unk_id"))
+
+    def unknown_words(self, text: str) -> list[str]:
+        encoding = self.backend.encode(text)
+        spans = zip(encoding.ids, encoding.offsets, strict=True)
+        return list(dict.fromkeys(text[a:b] for token, (a, b) in spans if token == self.unknown))
+
+    def never_drawn(self, may_end: bool) -> list[int]:
+        """The markers that have no place in a sample."""
+        markers = [self.unknown, None if may_end else self.separator]
+        return [token for token in markers if token is not None]
+
+    def extensions(self, token: int) -> list[int]:
+        """The tokens that begin as this one does, itself included."""
+        start = str(self.backend.id_to_token(token))
+        return [i for name, i in self.vocab.items() if name.startswith(start) and name != SEPARATOR]
+
+
+class TextStream:
+    """Decodes token by token, holding back the bytes of a character until it is whole."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.stream = DecodeStream(skip_special_tokens=False)
+        self.ids: list[int] = []
+        self.emitted = 0
+
+    def add(self, token: int) -> str:
+        self.ids.append(token)
+        text: str = self.stream.step(self.tokenizer.backend, token) or ""
+        self.emitted += len(text)
+        return text
+
+    def flush(self) -> str:
+        return self.tokenizer.decode(self.ids)[self.emitted :]
+
+
+def read_backend(path: Path) -> tokenizers.Tokenizer:
+    try:
+        return tokenizers.Tokenizer.from_buffer(path.read_bytes())
+    except ValueError as error:
+        reason = re.sub("^Cannot instantiate.*?: ", "", str(error))
+        raise TinygenError(
+            f"{path} is not a tokenizer.json ({reason}). `tinygen tokenize --out` writes one."
+        ) from None

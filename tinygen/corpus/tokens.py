@@ -1,0 +1,91 @@
+"""Encoded documents: one flat array of ids, with a separator before, between and after them."""
+
+import io
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tinygen.corpus.chunks import Chunk
+from tinygen.corpus.tokenizer import Tokenizer
+
+BATCH_CHARS = 1 << 18  # enough to keep every core busy; encoding takes 100 times this in memory
+BATCH_CHUNKS = 8192
+BOUNDS_TYPE = np.dtype("<i8")
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: NDArray[Any]
+    bounds: NDArray[np.int64]  # where the separators are; document i lies between i and i + 1
+    text_bytes: int
+    records: bool
+
+    @property
+    def documents(self) -> int:
+        return len(self.bounds) - 1
+
+    @property
+    def text_tokens(self) -> int:
+        return len(self.ids) - len(self.bounds)
+
+    def lengths(self) -> NDArray[np.int64]:
+        """Of documents from all through the corpus, each with its end."""
+        stride = self.documents // 1_000_000 + 1
+        return self.bounds[1::stride] - self.bounds[:-1:stride]
+
+
+def id_type(tokenizer: Tokenizer) -> np.dtype[Any]:
+    return np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
+
+
+class TokenWriter:
+    """Encodes chunks in batches, on all cores, straight to two files."""
+
+    def __init__(self, tokenizer: Tokenizer, ids: BinaryIO, bounds: BinaryIO) -> None:
+        self.tokenizer = tokenizer
+        self.ids = ids
+        self.bounds = bounds
+        self.pending: list[Chunk] = []
+        self.pending_chars = self.written = self.text_bytes = 0
+
+    def add(self, chunk: Chunk) -> None:
+        self.pending.append(chunk)
+        self.pending_chars += len(chunk.text)
+        if self.pending_chars >= BATCH_CHARS or len(self.pending) >= BATCH_CHUNKS:
+            self._flush()
+
+    def finish(self) -> None:
+        self.pending.append(Chunk("", opens=True))  # for the last separator
+        self._flush()
+
+    def _flush(self) -> None:
+        texts = [chunk.text for chunk in self.pending]
+        ids: list[int] = []
+        bounds = []
+        for chunk, encoded in zip(self.pending, self.tokenizer.encode_batch(texts), strict=True):
+            if chunk.opens:
+                bounds.append(self.written + len(ids))
+                ids.append(self.tokenizer.separator)
+            ids += encoded
+        self.ids.write(np.array(ids, id_type(self.tokenizer)).tobytes())
+        self.bounds.write(np.array(bounds, BOUNDS_TYPE).tobytes())
+        self.written += len(ids)
+        self.text_bytes += len("".join(texts).encode())
+        self.pending, self.pending_chars = [], 0
+
+
+def encode_in_memory(chunks: Iterable[Chunk], tokenizer: Tokenizer) -> Tokens:
+    ids, bounds = io.BytesIO(), io.BytesIO()
+    writer = TokenWriter(tokenizer, ids, bounds)
+    for chunk in chunks:
+        writer.add(chunk)
+    writer.finish()
+    return Tokens(
+        np.frombuffer(ids.getbuffer(), id_type(tokenizer)),
+        np.frombuffer(bounds.getbuffer(), BOUNDS_TYPE),
+        writer.text_bytes,
+        tokenizer.records,
+    )
