@@ -1,0 +1,93 @@
+"""A checkpoint folder: written whole or not at all, and checked before it is trusted."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from tinygen import files
+from tinygen.errors import TinygenError
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "tinygen.json"
+STATE_FOLDER = "state/"
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    step: int
+    schedule_start: int  # the steps between which the learning rate warms up and decays
+    schedule_end: int
+    val_loss: float | None = None
+    val_bits_per_byte: float | None = None
+    val_unknown_rate: float | None = None
+    checksums: dict[str, str] = {}
+
+    @property
+    def finished(self) -> bool:
+        return self.step == self.schedule_end
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+
+    @classmethod
+    def write(cls, path: Path, manifest: Manifest, contents: Mapping[str, bytes]) -> "Checkpoint":
+        checksums = {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}
+        fields = manifest.model_dump() | {"checksums": checksums}
+        sealed = files.json_text(fields | {"seal": _seal(fields)}).encode()
+        with files.staged(path) as draft:
+            for name, data in {**contents, MANIFEST_FILE: sealed}.items():
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                (draft / name).write_bytes(data)
+        return cls(path)
+
+    @cached_property
+    def manifest(self) -> Manifest | None:
+        """None if it is missing or altered."""
+        try:
+            fields = read_versioned(self.path / MANIFEST_FILE)
+            return Manifest(**fields) if fields.pop("seal", None) == _seal(fields) else None
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def find_damage(self, with_state: bool) -> str | None:
+        if self.manifest is None:
+            return f"{MANIFEST_FILE} is missing or altered"
+        needed = {
+            name: checksum
+            for name, checksum in self.manifest.checksums.items()
+            if with_state or not name.startswith(STATE_FOLDER)
+        }
+        return files.find_damage(self.path, needed)
+
+    def is_ours_alone(self) -> bool:
+        """Whether deleting the folder would delete nothing but what tinygen wrote."""
+        if self.manifest is None or self.path.is_symlink():
+            return False
+        ours = {MANIFEST_FILE, STATE_FOLDER.rstrip("/"), *self.manifest.checksums}
+        return all(path.relative_to(self.path).as_posix() in ours for path in self.path.rglob("*"))
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    """A JSON object that this release understands. Raises ValueError if it is malformed."""
+    match json.loads(path.read_bytes()):
+        case {"format_version": int(version)} if version > FORMAT_VERSION:
+            raise TinygenError(
+                f"{path.parent} has format version {version}, and this tinygen reads up to "
+                f"version {FORMAT_VERSION}. Upgrade tinygen to open it."
+            )
+        case {"format_version": int()} as fields:
+            return dict(fields)
+    raise ValueError("it has no format version")
+
+
+def _seal(fields: Mapping[str, Any]) -> str:
+    """The manifest's own checksum."""
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,183 @@
+"""A run folder: its settings, tokens, metrics and checkpoints. It needs nothing outside itself."""
+
+import logging
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+
+import yaml
+from filelock import FileLock, Timeout
+from pydantic import BaseModel
+
+from tinygen import files, phrases
+from tinygen.config.loading import Settings, nest, read_settings, settings_of, validate
+from tinygen.config.schema import Config
+from tinygen.corpus.prepared import Corpus
+from tinygen.errors import TinygenError
+from tinygen.storage.checkpoint import FORMAT_VERSION, Checkpoint, Manifest, read_versioned
+from tinygen.storage.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+CONFIG_FILE = "config.yaml"
+INFO_FILE = "run.json"
+LOCK_FILE = ".tinygen-lock"
+TOKENS_FOLDER = "tokens"
+LATEST_KEPT = 3
+
+
+class RunInfo(BaseModel):
+    format_version: int = FORMAT_VERSION
+    last_started: datetime
+    asked: Settings  # what the user wrote; all else in config.yaml was a default or `auto`
+
+
+class Run:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metrics = Metrics(path / "metrics.jsonl")
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    # What the run is
+
+    def exists(self) -> bool:
+        return (self.path / INFO_FILE).is_file() and (self.path / CONFIG_FILE).is_file()
+
+    @property
+    def info(self) -> RunInfo:
+        try:
+            return RunInfo(**read_versioned(self.path / INFO_FILE))
+        except ValueError:
+            raise TinygenError(
+                f"{self.path / INFO_FILE} is damaged. Restore it from a copy; "
+                "meanwhile the run's checkpoints still sample."
+            ) from None
+
+    @property
+    def config(self) -> Config:
+        return validate(read_settings(self.path / CONFIG_FILE), str(self.path / CONFIG_FILE))
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        return Corpus(self.path / TOKENS_FOLDER)
+
+    def sound_corpus(self) -> Corpus:
+        if damage := self.corpus.find_damage():
+            raise TinygenError(
+                f"The tokens of {self.path} are damaged: {damage}. Restore {self.corpus.folder} "
+                "from a copy, or from a new run with the same corpus and settings."
+            )
+        return self.corpus
+
+    def create(self, config: Config, asked: Settings, corpus: Corpus) -> None:
+        if self.corpus.folder.exists():  # from a start that was killed
+            files.discard(self.corpus.folder)
+        files.link_folder(corpus.folder, self.corpus.folder)
+        self.record(config, asked)
+
+    def record(self, config: Config, asked: Settings) -> None:
+        """The config goes last: until it is there, the folder is not yet a run."""
+        info = RunInfo(last_started=datetime.now(UTC), asked=asked)
+        files.write_text(self.path / INFO_FILE, files.json_text(info.model_dump(mode="json")))
+        text = yaml.safe_dump(nest(settings_of(config)), sort_keys=False, allow_unicode=True)
+        files.write_text(self.path / CONFIG_FILE, text)
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """The operating system holds the lock, and so frees it however the process ends."""
+        lock = FileLock(self.path / LOCK_FILE)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise RunInUseError(
+                f"Another process is training {self.path}. Wait for it, or stop it with Ctrl-C."
+            ) from None
+        try:
+            files.clear_drafts(self.path)
+            yield
+        finally:
+            lock.release()
+
+    # Its checkpoints
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.path / f"step-{step:06}"
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Newest first."""
+        paths = [p for p in self.path.glob("step-*") if re.fullmatch(r"step-\d+", p.name)]
+        return [Checkpoint(p) for p in sorted(paths, key=step_of, reverse=True) if p.is_dir()]
+
+    def ranked(self) -> list[Checkpoint]:
+        """Best first: by validation loss, and among those with none, the newest."""
+
+        def loss(checkpoint: Checkpoint) -> float:
+            known = checkpoint.manifest.val_loss if checkpoint.manifest else None
+            return math.inf if known is None else known
+
+        return sorted(self.checkpoints(), key=loss)
+
+    @property
+    def latest(self) -> Path | None:
+        return next((checkpoint.path for checkpoint in self.checkpoints()), None)
+
+    @property
+    def best(self) -> Path | None:
+        return next((checkpoint.path for checkpoint in self.ranked()), None)
+
+    @property
+    def best_scores(self) -> Manifest | None:
+        return next((checkpoint.manifest for checkpoint in self.ranked()), None)
+
+    @property
+    def val_bits_per_byte(self) -> float | None:
+        return scores.val_bits_per_byte if (scores := self.best_scores) else None
+
+    @property
+    def step(self) -> int:
+        return step_of(latest) if (latest := self.latest) else 0
+
+    @property
+    def finished(self) -> bool:
+        return self.step == self.config.train.steps
+
+    def prune(self) -> None:
+        """Keep the best, the latest few, and the last of each completed schedule."""
+        best = self.best
+        for checkpoint in self.checkpoints()[LATEST_KEPT:]:
+            finished = checkpoint.manifest and checkpoint.manifest.finished
+            if checkpoint.path != best and not finished and checkpoint.is_ours_alone():
+                with suppress(PermissionError):  # Windows, while it is being read; next time, then
+                    files.discard(checkpoint.path)
+
+    def set_aside_damage(self) -> None:
+        """Rename damaged checkpoints, so that the latest is sound and their steps can be redone."""
+        needs_state = True
+        for checkpoint in self.checkpoints():
+            if damage := checkpoint.find_damage(with_state=needs_state):
+                names = (f"{checkpoint.path.name}.damaged{f'-{n}' if n else ''}" for n in count())
+                name = next(name for name in names if not (self.path / name).exists())
+                checkpoint.path.rename(self.path / name)
+                log.warning(
+                    f"{phrases.path(checkpoint.path)} is damaged: {damage}. Kept as {name}."
+                )
+            else:
+                needs_state = False
+
+
+class RunInUseError(TinygenError):
+    pass
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
