@@ -1,0 +1,64 @@
+"""From a user's text to the ids that the model continues."""
+
+import logging
+from dataclasses import dataclass
+
+from tinygen import phrases
+from tinygen.corpus.tokenizer import Tokenizer
+from tinygen.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+MAX_CHARS_ENCODED = 1_000_000  # far more than any context holds
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    ids: list[int]
+    first_choices: list[int] | None  # what the first draw is limited to
+    known_chars: int  # how much of the decoded ids and continuation the user already has
+    penalised: list[int]  # the tokens that count as already used
+
+
+def prepare_prompt(text: str, tokenizer: Tokenizer, seq_len: int) -> Prompt:
+    try:
+        text.encode()
+    except UnicodeError:
+        raise UsageError(
+            "The prompt is not valid Unicode. Check your terminal's encoding."
+        ) from None
+    tail = text[-MAX_CHARS_ENCODED:]
+    ids = tokenizer.encode_prompt(tail)
+    _give_notices(tail, len(ids), tokenizer, seq_len)
+    ids = ids[-seq_len:]
+    penalised = [token for token in ids if token != tokenizer.separator]
+
+    first_choices, backed_up = None, []
+    if not penalised:  # nothing to go on: the sample should at least not be empty
+        first_choices = [i for i in tokenizer.vocab.values() if i != tokenizer.separator]
+    elif tokenizer.lossless and (tokenizer.records or text[-1].isspace()):
+        # Healing. In training, "a " was nearly always followed by more of the same token, as in
+        # "a", " cat". So take the last token back, and draw among those that begin with it.
+        choices = tokenizer.extensions(ids[-1])
+        if len(choices) > 1:
+            first_choices, backed_up = choices, [ids.pop()]
+    ids = ids or _paragraph_break(tokenizer)
+    return Prompt(text, ids, first_choices, len(tokenizer.decode(ids + backed_up)), penalised)
+
+
+def _paragraph_break(tokenizer: Tokenizer) -> list[int]:
+    """Two single newlines, which is how the tokenizer sees a blank line with text after it."""
+    newline = tokenizer.encode("\n")[-1:]
+    return newline * 2 if newline and newline != [tokenizer.unknown] else [tokenizer.separator]
+
+
+def _give_notices(text: str, length: int, tokenizer: Tokenizer, seq_len: int) -> None:
+    if length > seq_len:
+        log.warning(
+            f"The prompt has {length:,} tokens and the model sees {seq_len:,}: "
+            "its start is out of view."
+        )
+    if tokenizer.unknown is not None and (words := tokenizer.unknown_words(text)):
+        named = phrases.listing([phrases.excerpt(word) for word in words], most=10)
+        log.warning(f"Unknown words, which the model cannot tell apart: {named}")

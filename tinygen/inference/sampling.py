@@ -1,0 +1,72 @@
+"""From logits to the next token, for a batch of samples that do not affect each other."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tinygen.config.schema import Sampling
+from tinygen.inference.prompts import Prompt
+
+Scores = NDArray[np.float64]  # (B, V)
+
+
+class Sampler:
+    """Each sample has its own random stream, so it comes out the same in any batch."""
+
+    def __init__(
+        self,
+        sampling: Sampling,
+        prompts: Sequence[Prompt],
+        seeds: Sequence[np.random.SeedSequence],
+        vocab_size: int,
+        never: list[int],
+    ) -> None:
+        self.sampling = sampling
+        self.streams = [np.random.default_rng(seed) for seed in seeds]
+        self.never = never
+        self.seen = np.zeros((len(prompts), vocab_size), bool)
+        self.barred = np.zeros_like(self.seen)  # from the next draw
+        for row, prompt in enumerate(prompts):
+            self.seen[row, prompt.penalised] = True
+            if prompt.first_choices is not None:
+                self.barred[row] = True
+                self.barred[row, prompt.first_choices] = False
+        self.barred[:, never] = True
+
+    def __call__(self, logits: Scores) -> list[int]:
+        logits = penalise_repeats(logits, self.seen, self.sampling.repetition_penalty)
+        logits = np.where(self.barred, -np.inf, logits)
+        if self.sampling.temperature == 0 or self.sampling.top_k == 1:
+            tokens = logits.argmax(axis=1)
+        else:
+            draws = np.array([stream.random() for stream in self.streams])
+            totals = odds(logits, self.sampling).cumsum(axis=1)
+            tokens = (totals > draws[:, None] * totals[:, -1:]).argmax(axis=1)
+        self.seen[np.arange(len(tokens)), tokens] = True
+        self.barred[:] = False
+        self.barred[:, self.never] = True
+        return [int(token) for token in tokens]
+
+
+def penalise_repeats(logits: Scores, seen: NDArray[np.bool_], penalty: float) -> Scores:
+    if penalty == 1:
+        return logits
+    return np.where(seen, np.where(logits > 0, logits / penalty, logits * penalty), logits)
+
+
+def odds(logits: Scores, sampling: Sampling) -> Scores:
+    """Each token's chance against the likeliest's, after temperature, top-k, top-p and min-p."""
+    with np.errstate(over="ignore"):  # a temperature near zero
+        weights: Scores = np.exp(
+            (logits - logits.max(axis=1, keepdims=True)) / sampling.temperature
+        )
+    if sampling.top_k or sampling.top_p < 1:
+        order = np.argsort(-weights, axis=1, kind="stable")
+        ranked = np.take_along_axis(weights, order, axis=1)
+        ranked[:, sampling.top_k or ranked.shape[1] :] = 0
+        likelier = ranked.cumsum(axis=1) - ranked
+        ranked[likelier >= sampling.top_p * ranked.sum(axis=1, keepdims=True)] = 0
+        np.put_along_axis(weights, order, ranked, axis=1)
+    weights[weights < sampling.min_p] = 0
+    return weights

@@ -1,0 +1,56 @@
+"""How well a model predicts text."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tinygen.corpus.batches import IGNORED, Batch, scoring_batches
+from tinygen.corpus.tokenizer import Tokenizer
+from tinygen.corpus.tokens import Tokens
+from tinygen.model.decoder import Decoder
+
+TOKENS_PER_BATCH = 2048
+
+
+@dataclass(frozen=True)
+class Score:
+    loss: float  # nats per token
+    bits_per_byte: float | None  # None if the tokenizer loses text, as `word` does
+    unknown_rate: float | None  # None unless the tokenizer has an unknown token
+    tokens: int
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(min(self.loss, 700))  # past that, a float overflows
+
+
+def summed_loss(model: Callable[..., Tensor], batch: Batch, device: torch.device) -> Tensor:
+    """Nats over every target of the batch, from one masked pass."""
+    inputs, targets = (torch.from_numpy(ids).to(device) for ids in (batch.inputs, batch.targets))
+    segments = None if batch.segments is None else torch.from_numpy(batch.segments).to(device)
+    logits = model(inputs, segments).flatten(0, 1)  # (B * T, V)
+    return F.cross_entropy(logits.float(), targets.flatten(), ignore_index=IGNORED, reduction="sum")
+
+
+@torch.inference_mode()
+def total_nats(decoder: Decoder, tokens: Tokens, part: int = 0, parts: int = 1) -> float:
+    """Over every `parts`th batch, so that several processes can share the work."""
+    seq_len = decoder.shape.seq_len
+    batches = scoring_batches(tokens, seq_len, max(1, TOKENS_PER_BATCH // seq_len))
+    mine = islice(batches, part, None, parts)
+    return sum(summed_loss(decoder, batch, decoder.device).item() for batch in mine)
+
+
+def score_of(nats: float, tokens: Tokens, tokenizer: Tokenizer) -> Score:
+    # A record's end must be predicted too. It counts as one token and one byte, like a newline.
+    ends = tokens.documents if tokens.records else 0
+    targets = tokens.text_tokens + ends
+    bits_per_byte = nats / math.log(2) / (tokens.text_bytes + ends) if tokenizer.lossless else None
+    unknown = tokenizer.unknown
+    unknown_rate = None if unknown is None else int((tokens.ids == unknown).sum()) / targets
+    return Score(nats / targets, bits_per_byte, unknown_rate, targets)

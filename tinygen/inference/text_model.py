@@ -1,0 +1,89 @@
+"""A decoder and its tokenizer together: text in, text or scores out."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygen.config.loading import load_sampling
+from tinygen.config.schema import Sampling
+from tinygen.corpus.chunks import chunks_of
+from tinygen.corpus.tokenizer import Tokenizer
+from tinygen.corpus.tokens import Tokens, encode_in_memory
+from tinygen.errors import TinygenError
+from tinygen.inference.continuation import Continuation, Reason
+from tinygen.inference.decoding import decode
+from tinygen.inference.prompts import Prompt, prepare_prompt
+from tinygen.inference.sampling import Sampler
+from tinygen.inference.scoring import Score, score_of, total_nats
+from tinygen.model.decoder import Decoder
+from tinygen.storage.hugging_face import Ending
+
+MAX_BATCH_TOKENS = 32_768  # rows x seq_len; more samples than fit are drawn in turns
+
+
+class Piece(NamedTuple):
+    sample: int
+    text: str
+    reason: Reason | None  # set on a sample's last piece
+
+
+@dataclass(frozen=True)
+class TextModel:
+    """`options` are those of `tinygen sample`: max_tokens, temperature, top_k, top_p, min_p,
+    repetition_penalty, stop and seed."""
+
+    decoder: Decoder
+    tokenizer: Tokenizer
+    ending: Ending
+
+    def generate(self, prompt: str = "", **options: Any) -> str:
+        """The continuation alone."""
+        return "".join(self.stream(prompt, **options))
+
+    def generate_many(self, prompts: Sequence[str], **options: Any) -> list[str]:
+        texts = [""] * len(prompts)
+        for piece in self.pieces(prompts, load_sampling(options)):
+            texts[piece.sample] += piece.text
+        return texts
+
+    def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
+        """The continuation as it is made, in whole characters."""
+        return (piece.text for piece in self.pieces([prompt], load_sampling(options)) if piece.text)
+
+    def pieces(self, prompts: Sequence[str], sampling: Sampling) -> Iterator[Piece]:
+        """The text of several samples, interleaved as it is made."""
+        seq_len = self.decoder.shape.seq_len
+        prepared = {p: prepare_prompt(p, self.tokenizer, seq_len) for p in dict.fromkeys(prompts)}
+        seeds = np.random.SeedSequence(sampling.seed)
+        rows = max(1, MAX_BATCH_TOKENS // seq_len)
+        for first in range(0, len(prompts), rows):
+            batch = [prepared[prompt] for prompt in prompts[first : first + rows]]
+            yield from self._batch_pieces(batch, first, sampling, seeds)
+
+    def score(self, text: str | Sequence[str]) -> Score:
+        """One document, or a list of documents or records."""
+        documents = [text] if isinstance(text, str) else text
+        chunks = (chunk for document in documents for chunk in chunks_of([document]))
+        return self.score_tokens(encode_in_memory(chunks, self.tokenizer))
+
+    def score_tokens(self, tokens: Tokens) -> Score:
+        if not tokens.text_tokens:
+            raise TinygenError("There is no text to score. Give some that is not empty.")
+        return score_of(total_nats(self.decoder, tokens), tokens, self.tokenizer)
+
+    def _batch_pieces(
+        self, prompts: list[Prompt], first: int, sampling: Sampling, seeds: np.random.SeedSequence
+    ) -> Iterator[Piece]:
+        never = self.tokenizer.never_drawn(self.ending.at_separator)
+        vocab_size = self.decoder.shape.vocab_size
+        sampler = Sampler(sampling, prompts, seeds.spawn(len(prompts)), vocab_size, never)
+        max_tokens = sampling.max_tokens or self.ending.max_tokens
+        samples = [Continuation(p, self.tokenizer, sampling.stop, max_tokens) for p in prompts]
+        for tokens in decode(self.decoder, [prompt.ids for prompt in prompts], sampler):
+            for row, (sample, token) in enumerate(zip(samples, tokens, strict=True)):
+                if not sample.reason:
+                    yield Piece(first + row, sample.add(token), sample.reason)
+            if all(sample.reason for sample in samples):
+                return
