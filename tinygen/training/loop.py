@@ -1,0 +1,110 @@
+"""The training loop: update, and when they are due, validate, preview and save."""
+
+import logging
+import math
+import time
+
+from tinygen.inference.scoring import score_of, total_nats
+from tinygen.inference.text_model import TextModel
+from tinygen.storage.checkpoint import Checkpoint, Manifest
+from tinygen.storage.metrics import Row
+from tinygen.storage.run import Run
+from tinygen.training.signals import Interrupted, deferring_signals
+from tinygen.training.state import DivergedError, TrainState
+from tinygen.training.watcher import Watcher
+
+log = logging.getLogger(__name__)
+
+MAX_UNSAVED_SECONDS = 120
+PREVIEWS = 4
+PREVIEW_TOKENS = 32
+WORSENING_VALIDATIONS = 2
+
+
+def train_until(last_step: int, state: TrainState, run: Run, watcher: Watcher) -> None:
+    recipe, world = state.plan.recipe, state.world
+    history = [row for row in run.metrics if row.val_loss is not None]
+    best = scores.val_loss if (scores := run.best_scores) else None
+    saved_at = time.monotonic()
+
+    with deferring_signals() as stop:
+        while state.step < last_step:
+            row = _update(state)
+            if state.step % recipe.eval_every == 0 or state.step == recipe.steps:
+                _validate(state, row)
+            signal_number = int(max(world.gather(stop.signal_number)))  # all stop, or none
+
+            if world.is_leader:
+                is_best = row.val_loss is not None and (best is None or row.val_loss < best)
+                is_due = state.step % recipe.save_every == 0 or state.step == last_step
+                is_overdue = time.monotonic() - saved_at > MAX_UNSAVED_SECONDS
+                if is_best or is_due or is_overdue or signal_number:
+                    _save(state, run, row)
+                    best, saved_at = row.val_loss if is_best else best, time.monotonic()
+                else:
+                    run.metrics.append(row, durable=False)
+                watcher.stepped(row)
+                if row.val_loss is not None:
+                    history.append(row)
+                    _warn_if_worsening(history)
+            if signal_number and state.step < recipe.steps:
+                world.gather(0)  # a launcher kills the rest when one leaves, so wait for the save
+                raise Interrupted(run, signal_number)
+        world.gather(0)
+
+
+def _update(state: TrainState) -> Row:
+    started = time.perf_counter()
+    lr = state.plan.recipe.lr * state.schedule.factor(state.step)
+    loss, tokens = state.update()
+    seconds = round(time.perf_counter() - started, 6)
+    return Row(step=state.step, loss=loss, lr=lr, tokens=tokens, seconds=seconds)
+
+
+def _validate(state: TrainState, row: Row) -> None:
+    plan, world = state.plan, state.world
+    state.require_sane_weights()
+    if val := plan.corpus.val:
+        nats = sum(world.gather(total_nats(state.decoder, val, world.rank, world.size)))
+        if not math.isfinite(nats):
+            raise DivergedError("the validation loss is not finite")
+        score = score_of(nats, val, plan.corpus.tokenizer)
+        row.val_loss = score.loss
+        row.val_bits_per_byte = score.bits_per_byte
+        row.val_unknown_rate = score.unknown_rate
+
+    # Preview at the first validation in each quarter of the run, however often those come.
+    steps, previous = plan.recipe.steps, state.step - plan.recipe.eval_every
+    if world.is_leader and state.step * PREVIEWS // steps > previous * PREVIEWS // steps:
+        model = TextModel(state.decoder, plan.corpus.tokenizer, plan.ending)
+        prompts = [""] * (4 if plan.corpus.train.records else 1)
+        samples = model.generate_many(prompts, max_tokens=PREVIEW_TOKENS, seed=plan.given.seed)
+        row.preview = "\n".join(samples)
+
+
+def _save(state: TrainState, run: Run, row: Row) -> None:
+    """In this order, a crash at any point leaves a checkpoint with all of its rows."""
+    state.require_sane_weights()
+    run.metrics.append(row, durable=True)
+    manifest = Manifest(
+        step=state.step,
+        schedule_start=state.schedule.start,
+        schedule_end=state.schedule.end,
+        val_loss=row.val_loss,
+        val_bits_per_byte=row.val_bits_per_byte,
+        val_unknown_rate=row.val_unknown_rate,
+    )
+    Checkpoint.write(run.checkpoint_path(state.step), manifest, state.files())
+    run.prune()
+
+
+def _warn_if_worsening(history: list[Row]) -> None:
+    """Once for each best: when the validations since have all been worse, and are still rising."""
+    losses = [row.val_loss or 0.0 for row in history]
+    best = losses.index(min(losses))
+    rises = sum(later > max(losses[best:i]) for i, later in enumerate(losses) if i > best)
+    if rises == WORSENING_VALIDATIONS and losses[-1] > max(losses[best:-1]):
+        log.warning(
+            f"Validation keeps getting worse: the model may be memorising its corpus. The best "
+            f"checkpoint, step {history[best].step:,}, is kept. More text would help most."
+        )

@@ -1,0 +1,26 @@
+"""The learning rate: a straight line up, then a straight line down towards zero."""
+
+from dataclasses import dataclass
+
+from tinygen.storage.checkpoint import Manifest
+from tinygen.training.plan import Recipe
+
+
+@dataclass(frozen=True)
+class Schedule:
+    start: int
+    end: int
+    warmup: int
+
+    @classmethod
+    def after(cls, saved: Manifest | None, recipe: Recipe) -> "Schedule":
+        """An unfinished schedule goes on to the recipe's end. A finished one gets a successor."""
+        start = 0 if saved is None else saved.step if saved.finished else saved.schedule_start
+        return cls(start, recipe.steps, recipe.warmup_steps)
+
+    def factor(self, step: int) -> float:
+        """The share of the peak rate for the update that follows `step` others. Never zero."""
+        done, length = step - self.start, self.end - self.start
+        if done < self.warmup:
+            return (done + 1) / self.warmup
+        return (length - done) / (length - self.warmup)

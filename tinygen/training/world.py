@@ -1,0 +1,107 @@
+"""The processes that train one run together. A lone process is a world of size one."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+from torch import distributed, nn
+
+from tinygen.config.schema import Device
+from tinygen.errors import TinygenError, UsageError
+
+PATIENCE = timedelta(hours=6)  # the others wait while the leader tokenizes a large corpus
+LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+
+    @classmethod
+    def from_environment(cls) -> "World":
+        """As torchrun describes it."""
+        if "LOCAL_RANK" not in os.environ:
+            return cls()
+        return cls(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
+
+    @property
+    def is_leader(self) -> bool:
+        """The one process that prepares the corpus, writes the run and speaks."""
+        return self.rank == 0
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        if self.size == 1:
+            yield
+            return
+        distributed.init_process_group("gloo", timeout=PATIENCE)
+        try:
+            yield
+        except RuntimeError as error:
+            if not any(sign in str(error) for sign in LOST_PEER):
+                raise
+            raise TinygenError(
+                "Another training process has stopped. The last checkpoint stands: "
+                "launch again with --resume."
+            ) from None
+        finally:
+            distributed.destroy_process_group()
+
+    def device(self, kind: Device) -> torch.device:
+        if kind == "mps" and self.size > 1:
+            raise UsageError(
+                "Processes cannot share an Apple GPU. Run one, or set train.device=cpu."
+            )
+        if kind != "cuda":
+            return torch.device(kind)
+        if self.local_rank >= (gpus := torch.cuda.device_count()):
+            raise UsageError(
+                f"Each process needs its own GPU. Launch with --nproc-per-node {gpus}."
+            )
+        torch.cuda.set_device(self.local_rank)
+        return torch.device("cuda", self.local_rank)
+
+    def replicate(self, model: nn.Module, device: torch.device) -> nn.Module:
+        """A model whose backward pass averages gradients over all processes."""
+        if self.size == 1:
+            return model
+        nccl = device.type == "cuda" and distributed.is_nccl_available()
+        group = distributed.new_group(backend="nccl") if nccl else None
+        return nn.parallel.DistributedDataParallel(
+            model, process_group=group, broadcast_buffers=False
+        )
+
+    def gather(self, value: float) -> list[float]:
+        """Every process's value, in order of rank."""
+        values = torch.zeros(self.size, dtype=torch.float64)
+        values[self.rank] = value
+        if self.size > 1:
+            distributed.all_reduce(values)
+        return values.tolist()
+
+    def from_leader(self, work: Callable[[], str]) -> str:
+        """The leader does the work. All get its result, or all stop."""
+        try:
+            result = work() if self.is_leader else ""
+        except BaseException:
+            self._broadcast("")
+            raise
+        if not (result := self._broadcast(result)):
+            raise TinygenError("The leading process could not start the run; see its message.")
+        return result
+
+    def _broadcast(self, text: str) -> str:
+        """As bytes, since broadcast_object_list would unpickle what arrives over the network."""
+        if self.size == 1:
+            return text
+        data = os.fsencode(text)
+        buffer = torch.tensor(
+            list(data.ljust(int(self.gather(len(data))[0]) + 1)), dtype=torch.uint8
+        )
+        distributed.broadcast(buffer, src=0)
+        return os.fsdecode(bytes(buffer[:-1].tolist()))
