@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test install pins
+
+demo: install
+	$(BIN)/tinygen train configs/default.yaml
+	$(BIN)/tinygen sample --prompt "this is a"
+
+test: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/pytest
+
+install: .venv/installed
+
+.venv/installed: requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements.txt
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+# Rewrites requirements.txt from what .venv holds. Which build of torch suits a machine, and the
+# GPU libraries that come with it, are left to pip.
+pins:
+	echo "# The versions that tinygen is tested with. Written by \`make pins\`." > requirements.txt
+	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//' | grep -Ev '^(nvidia|cuda|triton)' >> requirements.txt

@@ -1,0 +1,24 @@
+"""Train a small text generator on your own files.
+
+run = tinygen.train("book.txt")
+print(tinygen.load(run).generate("this is a"))
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from tinygen.errors import TinygenError
+
+if TYPE_CHECKING:
+    from tinygen.api import load, resume, train
+
+__version__ = "0.1.0"
+__all__ = ["TinygenError", "load", "resume", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    """The API is imported on first use, so that `tinygen --help` need not wait for it."""
+    if name not in __all__:
+        raise AttributeError(f"module 'tinygen' has no attribute {name!r}")
+    from tinygen import api
+
+    return getattr(api, name)

@@ -1,0 +1,1 @@
+"""Flags in, one call, results out. Results go to stdout; all else goes to stderr."""

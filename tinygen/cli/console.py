@@ -1,0 +1,58 @@
+"""Every word that reaches the terminal passes through here."""
+
+import io
+import json
+import logging
+import os
+import re
+import sys
+from contextlib import suppress
+from typing import Any
+
+from tqdm import tqdm
+
+# Escape codes and their kin, which a terminal would obey rather than show.
+CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def set_up() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # an ASCII console must not end a run
+            stream.reconfigure(errors="backslashreplace")
+    logger = logging.getLogger("tinygen")
+    logger.handlers = [_Notices()]
+    logger.setLevel(logging.INFO if is_leader() else logging.ERROR)
+
+
+def is_leader() -> bool:
+    """Of the processes that torchrun starts, only the first speaks."""
+    return "LOCAL_RANK" not in os.environ or os.environ.get("RANK") == "0"
+
+
+def inert(text: str) -> str:
+    return CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def say(message: str = "") -> None:
+    """On stderr, above any progress bar. Nor may a closed terminal end a run."""
+    with suppress(OSError):
+        tqdm.write(inert(message), file=sys.stderr)
+
+
+def write(text: str) -> None:
+    """On stdout: exactly as it is into a pipe or a file, and made harmless on a terminal."""
+    sys.stdout.write(inert(text) if sys.stdout.isatty() else text)
+    sys.stdout.flush()
+
+
+def write_json(value: Any) -> None:
+    write(json.dumps(value) + "\n")
+
+
+def labelled(label: str, text: str) -> str:
+    return f"{label:<12}{text}"
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())

@@ -1,0 +1,74 @@
+"""Corpora, plans and scores in words."""
+
+from typing import TYPE_CHECKING, Any
+
+from tinygen import phrases
+from tinygen.cli.console import labelled
+from tinygen.corpus.prepared import Corpus
+from tinygen.storage.checkpoint import Manifest
+from tinygen.storage.metrics import Row
+from tinygen.storage.run import Run
+
+if TYPE_CHECKING:
+    from tinygen.training.plan import Plan
+
+
+def describe_corpus(corpus: Corpus) -> list[str]:
+    summary = corpus.summary
+    documents = phrases.count(summary.documents, "record" if corpus.train.records else "file")
+    held_out = phrases.size(summary.val_bytes) if summary.val_bytes else "nothing"
+    return [
+        labelled(
+            "Corpus", f"{phrases.size(corpus.text_bytes)} in {documents}, {held_out} held out"
+        ),
+        labelled(
+            "Tokens",
+            f"{corpus.text_tokens:,} from a vocabulary of {corpus.tokenizer.vocab_size:,}, "
+            f"{corpus.text_bytes / corpus.text_tokens:.2f} bytes per token",
+        ),
+    ]
+
+
+def describe_plan(plan: "Plan", run: Run, processes: int) -> str:
+    shape, recipe = plan.shape, plan.recipe
+    resuming = f", resuming from step {run.step:,}" if run.step else ""
+    layers, heads = phrases.count(shape.layers, "layer"), phrases.count(shape.heads, "head")
+    model = f"{shape.parameters:,} parameters: {shape.arch}, {layers}, {heads}, width {shape.width}"
+    steps = f"{phrases.count(recipe.steps, 'step')} of {recipe.batch_size} x {shape.seq_len} tokens"
+    epochs = f"{plan.epochs:,.1f}" if plan.epochs >= 1 else f"{plan.epochs:.2g}"
+    how = f"{recipe.optimizer}, {recipe.device}, {recipe.precision}"
+    if processes > 1:
+        how += f", {processes} processes"
+    lines = [
+        labelled("Run", phrases.path(run.path) + resuming),
+        *describe_corpus(plan.corpus),
+        labelled("Model", model),
+        labelled("Training", f"{steps}, {epochs} epochs ({how})"),
+    ]
+    if plan.epochs < 1 and not (
+        run.step or {"train.steps", "train.minutes"} & run.info.asked.keys()
+    ):
+        advice = "This corpus deserves a longer run: try --set train.minutes=30"
+        lines.append(labelled("", advice))
+    return "\n".join(lines)
+
+
+def describe_validation(scores: Row | Manifest) -> str:
+    if scores.val_bits_per_byte is not None:
+        return f"{scores.val_bits_per_byte:.3f} bits per byte"
+    unknown = scores.val_unknown_rate
+    return f"loss {scores.val_loss:.3f}" + ("" if unknown is None else f", {unknown:.1%} unknown")
+
+
+def run_as_json(run: Run) -> dict[str, Any]:
+    best, latest, scores = run.best, run.latest, run.best_scores
+    return {
+        "run": str(run.path),
+        "step": run.step,
+        "steps": run.config.train.steps,
+        "best": best and str(best),
+        "latest": latest and str(latest),
+        "val_loss": scores and scores.val_loss,
+        "val_bits_per_byte": scores and scores.val_bits_per_byte,
+        "val_unknown_rate": scores and scores.val_unknown_rate,
+    }

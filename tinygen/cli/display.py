@@ -1,0 +1,96 @@
+"""Shows preparation and training: bars on a terminal, plain lines into a pipe."""
+
+import statistics
+import sys
+import time
+from collections import deque
+from typing import TYPE_CHECKING, Any, Self
+
+from tqdm import tqdm
+
+from tinygen import phrases
+from tinygen.cli import console
+from tinygen.cli.descriptions import describe_plan, describe_validation
+from tinygen.storage.metrics import Row
+from tinygen.storage.run import Run
+from tinygen.training.watcher import Watcher
+
+if TYPE_CHECKING:
+    from tinygen.training.plan import Plan
+
+SECONDS_BETWEEN_LINES = 10
+STEPS_BEFORE_ESTIMATE = 5
+SIDE_JOB_ALLOWANCE = 1.05  # validating and saving, on top of the steps themselves
+PREVIEW_CHARS = 160
+
+
+class Display:
+    def __init__(self) -> None:
+        self.is_terminal = sys.stderr.isatty()
+        self.bar: tqdm[Any] | None = None
+        self.task = ""
+        self.recent: deque[Row] = deque(maxlen=20)
+        self.last_line_at = time.monotonic()
+        self.watcher = Watcher(self.progress, self.planned, self.stepped)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._close_bar()
+
+    def progress(self, task: str, done: int, total: int | None) -> None:
+        if self.is_terminal:
+            if task != self.task or self.bar is None:
+                self._close_bar()
+                self.task = task
+                self.bar = tqdm(desc=task, total=total, unit="B", unit_scale=True, leave=False)
+            self.bar.update(done - self.bar.n)
+        elif self._line_is_due():
+            of = f" of {phrases.size(total)}" if total else ""
+            console.say(f"{task}: {phrases.size(done)}{of}")
+
+    def planned(self, plan: "Plan", run: Run, processes: int) -> None:
+        self._close_bar()
+        self.steps = plan.recipe.steps
+        console.say(describe_plan(plan, run, processes))
+        if self.is_terminal:
+            layout = "{percentage:3.0f}% |{bar}| {n}/{total}  {desc}"
+            self.bar = tqdm(
+                total=self.steps,
+                initial=run.step,
+                bar_format=layout,
+                dynamic_ncols=True,
+                leave=False,
+            )
+
+    def stepped(self, row: Row) -> None:
+        self.recent.append(row)
+        seconds = statistics.median(row.seconds for row in self.recent)
+        left = phrases.duration((self.steps - row.step) * seconds * SIDE_JOB_ALLOWANCE)
+        loss = statistics.fmean(row.loss for row in self.recent)
+        status = f"loss {loss:.3f}  {row.tokens / seconds:,.0f} tokens/s  {left} left"
+        step = f"step {row.step:>{len(str(self.steps))}}/{self.steps}"
+
+        if len(self.recent) == STEPS_BEFORE_ESTIMATE:
+            console.say(console.labelled("Time", f"about {left}"))
+        if self.bar is not None:
+            self.bar.set_description_str(status, refresh=False)
+            self.bar.update()
+        if row.val_loss is not None:
+            shown = f"loss {loss:.3f}" if self.bar is not None else status
+            console.say(f"{step}  {shown}  validation {describe_validation(row)}")
+        elif self.bar is None and (self._line_is_due() or row.step == self.steps):
+            console.say(f"{step}  {status}")
+        if row.preview:
+            console.say("  > " + row.preview.strip().replace("\n", " / ")[:PREVIEW_CHARS])
+
+    def _line_is_due(self) -> bool:
+        if is_due := time.monotonic() - self.last_line_at > SECONDS_BETWEEN_LINES:
+            self.last_line_at = time.monotonic()
+        return is_due
+
+    def _close_bar(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+            self.bar = None

@@ -1,0 +1,129 @@
+"""`tinygen sample`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tinygen import files
+from tinygen.cli import console, options
+from tinygen.errors import UsageError
+
+MAX_COUNT = 1_000_000
+MAX_PROMPT_CHARS = 10_000_000
+
+
+def sample(
+    model: options.Model = None,
+    prompt: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="Text to continue. May be repeated.")
+    ] = None,
+    prompt_file: Annotated[
+        str | None, typer.Option(metavar="FILE|-", help="Read a prompt from a UTF-8 file or stdin.")
+    ] = None,
+    count: Annotated[
+        int, typer.Option(min=1, max=MAX_COUNT, metavar="N", help="Samples for each prompt.")
+    ] = 1,
+    max_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="Default: 200, or room for a whole record.")
+    ] = None,
+    temperature: Annotated[
+        float | None, typer.Option(metavar="T", help="0 is greedy; higher is wilder. Default: 0.8.")
+    ] = None,
+    top_k: Annotated[
+        int | None, typer.Option(metavar="K", help="Draw from the K likeliest tokens.")
+    ] = None,
+    top_p: Annotated[
+        float | None, typer.Option(metavar="P", help="Draw from the likeliest that add up to P.")
+    ] = None,
+    min_p: Annotated[
+        float | None, typer.Option(metavar="P", help="Drop tokens under P times the likeliest.")
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, typer.Option(metavar="R", help="Above 1, discourages tokens already used.")
+    ] = None,
+    stop: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="End before this text. May be repeated."),
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", help="For the same samples every time.")
+    ] = None,
+    interactive: Annotated[
+        bool, typer.Option("--interactive", help="Keep the model loaded and read a prompt a line.")
+    ] = False,
+    out: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Write the samples to this new file.")
+    ] = None,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Write text with a trained model.
+
+    \b
+    Examples:
+      tinygen sample --prompt "this is a"
+      tinygen sample checkpoints/book --count 3 --temperature 1 --seed 7
+    """
+    from tinygen import api
+    from tinygen.cli.sample_output import print_samples
+    from tinygen.config.loading import load_sampling
+
+    flags = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "repetition_penalty": repetition_penalty,
+        "stop": stop,
+        "seed": seed,
+    }
+    sampling = load_sampling({k: v for k, v in flags.items() if v is not None}, as_flags=True)
+    if interactive and (out or prompt_file == "-"):
+        raise UsageError("--interactive uses the terminal, so leave out --out and --prompt-file -.")
+    if out:
+        files.refuse_existing(out)
+    from_file = None if prompt_file is None else _read_prompt(prompt_file)
+
+    text_model = api.load(model, None if device == "auto" else device)
+    prompts = list(prompt or ())
+    if from_file is not None:  # editors end a file with a newline, which is no part of a record
+        prompts.append(from_file.removesuffix("\n") if text_model.tokenizer.records else from_file)
+
+    def show(texts: list[str]) -> None:
+        repeated = [text for text in texts for _ in range(count)]
+        if out is None:
+            print_samples(text_model, repeated, sampling, as_json, console.write)
+            return
+        with files.staged(out) as draft, draft.open("w", encoding="utf-8") as file:
+            print_samples(text_model, repeated, sampling, as_json, file.write)
+        console.say(f"Wrote {out}")
+
+    if prompts or not interactive:
+        show(prompts or [""])
+    while interactive and (line := _ask()) is not None:
+        show([line])
+
+
+def _read_prompt(name: str) -> str:
+    try:
+        source = sys.stdin.fileno() if name == "-" else name
+        with open(source, encoding="utf-8-sig", closefd=name != "-") as file:
+            text = file.read(MAX_PROMPT_CHARS + 1)
+    except UnicodeError:
+        raise UsageError(f"--prompt-file {name} is not UTF-8 text. Save it as UTF-8.") from None
+    if len(text) > MAX_PROMPT_CHARS:
+        raise UsageError(
+            f"--prompt-file {name} is over {MAX_PROMPT_CHARS:,} characters. Give its end."
+        )
+    return text
+
+
+def _ask() -> str | None:
+    """The next prompt, or None after Ctrl-D."""
+    if sys.stdin.isatty():
+        sys.stderr.write("prompt> ")
+        sys.stderr.flush()
+    return line.removesuffix("\n") if (line := sys.stdin.readline()) else None
