@@ -50,7 +50,8 @@ def train(
         if resume:
             runs = [Run(folder)] if folder else catalogue.list_runs(run_name(checked), strict=True)
             if runs and runs[0].exists():
-                return reopened_run(runs[0], loading.settings_of(checked, written_only=True))
+                written = loading.settings_of(checked, written_only=True)
+                return reopened_run(runs[0], written, world.size)
             log.warning(f"There is no run {folder or run_name(checked)} to resume, so one starts.")
         return new_run(checked, folder, world, watching.progress)
 
@@ -72,7 +73,9 @@ def resume(
     from tinygen.training.launch import launch
     from tinygen.training.resuming import reopened_run
 
-    return launch(lambda world: reopened_run(target, written), stop_at, watcher or Watcher())
+    return launch(
+        lambda world: reopened_run(target, written, world.size), stop_at, watcher or Watcher()
+    )
 
 
 def tokenize(

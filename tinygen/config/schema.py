@@ -33,8 +33,8 @@ def _as_tuple(value: Any) -> Any:
 
 
 def _encodable(text: str) -> str:
-    if re.search("[\ud800-\udfff]", text):
-        raise ValueError("is not valid Unicode; check the encoding of your terminal or file")
+    if re.search("[\0\ud800-\udfff]", text):
+        raise ValueError("is not valid text; check the encoding of your terminal or file")
     return text
 
 

@@ -124,7 +124,7 @@ class _Finder:
 
     def _collect(self, path: Path) -> Iterator[Path]:
         root, pattern = _split_glob(path)
-        seen: set[Path] = set()
+        seen = {root.resolve()}
         # Unlike Path.glob, this leaves hidden files out, as a shell does.
         matches = glob.glob(pattern or "*", root_dir=root, recursive=True)  # noqa: PTH207
         for entry in _in_order([root / m for m in matches] if pattern else [*root.iterdir()]):

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 from tinygen.model.cache import LayerCache
 from tinygen.model.masks import Mask
+from tinygen.model.norms import RMSNorm
 from tinygen.model.positions import Rotation
 from tinygen.model.shape import NORM_EPSILON, Shape
 
@@ -22,7 +23,7 @@ class CausalSelfAttention(nn.Module):
     def __init__(self, shape: Shape, triangle: Tensor) -> None:
         super().__init__()
         modern = shape.arch == "modern"
-        head_norm = nn.RMSNorm if modern else nn.Identity
+        head_norm = RMSNorm if modern else nn.Identity
         self.heads = shape.heads
         self.qkv = nn.Linear(shape.width, 3 * shape.width, bias=not modern)
         self.query_norm = head_norm(shape.head_size, eps=NORM_EPSILON)

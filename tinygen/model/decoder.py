@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from tinygen.model import masks
 from tinygen.model.attention import CausalSelfAttention
 from tinygen.model.cache import LayerCache
+from tinygen.model.norms import RMSNorm
 from tinygen.model.positions import LearntPositions, RotaryPositions, Rotation
 from tinygen.model.shape import NORM_EPSILON, Shape
 
@@ -35,7 +36,7 @@ class GeluMLP(nn.Module):
 
 
 PARTS = {  # norm, MLP, positions
-    "modern": (nn.RMSNorm, SwiGLU, RotaryPositions),
+    "modern": (RMSNorm, SwiGLU, RotaryPositions),
     "gpt2": (nn.LayerNorm, GeluMLP, LearntPositions),
 }
 

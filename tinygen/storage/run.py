@@ -34,6 +34,7 @@ LATEST_KEPT = 3
 class RunInfo(BaseModel):
     format_version: int = FORMAT_VERSION
     last_started: datetime
+    processes: int
     asked: Settings  # what the user wrote; all else in config.yaml was a default or `auto`
 
 
@@ -79,15 +80,15 @@ class Run:
             )
         return self.corpus
 
-    def create(self, config: Config, asked: Settings, corpus: Corpus) -> None:
+    def create(self, config: Config, asked: Settings, processes: int, corpus: Corpus) -> None:
         if self.corpus.folder.exists():  # from a start that was killed
             files.discard(self.corpus.folder)
         files.link_folder(corpus.folder, self.corpus.folder)
-        self.record(config, asked)
+        self.record(config, asked, processes)
 
-    def record(self, config: Config, asked: Settings) -> None:
+    def record(self, config: Config, asked: Settings, processes: int) -> None:
         """The config goes last: until it is there, the folder is not yet a run."""
-        info = RunInfo(last_started=datetime.now(UTC), asked=asked)
+        info = RunInfo(last_started=datetime.now(UTC), processes=processes, asked=asked)
         files.write_text(self.path / INFO_FILE, files.json_text(info.model_dump(mode="json")))
         text = yaml.safe_dump(nest(settings_of(config)), sort_keys=False, allow_unicode=True)
         files.write_text(self.path / CONFIG_FILE, text)

@@ -52,9 +52,9 @@ def resumed_config(run: Run, changes: Settings) -> Config:
     return validate(settings_of(run.config) | as_asked | changes, "the settings")
 
 
-def report_changes(before: Config, after: Config) -> None:
-    old = settings_of(before)
-    for key, value in settings_of(after).items():
+def report_changes(run: Run, config: Config, processes: int) -> None:
+    old = settings_of(run.config) | {"processes": run.info.processes}
+    for key, value in (settings_of(config) | {"processes": processes}).items():
         if value != old[key]:
             log.warning(f"Changed {key} from {_shown(old[key])} to {_shown(value)}.")
 

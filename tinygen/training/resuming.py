@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def reopened_run(target: Run | Checkpoint, written: Settings) -> Iterator[Run]:
+def reopened_run(target: Run | Checkpoint, written: Settings, processes: int) -> Iterator[Run]:
     """The run stays locked until the context ends. `written` holds the keys the user gave."""
     run = catalogue.run_of(target)
     if run is None:
@@ -30,7 +30,7 @@ def reopened_run(target: Run | Checkpoint, written: Settings) -> Iterator[Run]:
     run.sound_corpus()
     changed = changes.changed_settings(run, written)
     if isinstance(target, Checkpoint) and target.path.name != run.checkpoint_path(run.step).name:
-        with _branched(run, target, changed) as branch:
+        with _branched(run, target, changed, processes) as branch:
             yield branch
         return
 
@@ -38,16 +38,16 @@ def reopened_run(target: Run | Checkpoint, written: Settings) -> Iterator[Run]:
         config = _replan(run, changed)
         run.set_aside_damage()
         _check_steps(config, run.checkpoints()[:1], is_new="train.steps" in changed)
-        changes.report_changes(run.config, config)
+        changes.report_changes(run, config, processes)
         changes.report_corpus_drift(run, config)
-        run.record(config, run.info.asked | changed)
+        run.record(config, run.info.asked | changed, processes)
         run.metrics.replace_with(run.metrics, last_step=run.step)
         run.prune()
         yield run
 
 
 @contextmanager
-def _branched(run: Run, start: Checkpoint, changed: Settings) -> Iterator[Run]:
+def _branched(run: Run, start: Checkpoint, changed: Settings, processes: int) -> Iterator[Run]:
     """Going on from an older checkpoint would overwrite what came after, so make a new run."""
     if (damage := start.find_damage(with_state=True)) or not start.manifest:
         raise TinygenError(f"{start.path} is damaged: {damage}. Name its run to use another.")
@@ -63,8 +63,8 @@ def _branched(run: Run, start: Checkpoint, changed: Settings) -> Iterator[Run]:
             f"Step {step:,} is not the latest of {phrases.path(run.path)}, "
             f"so this branches into {phrases.path(branch.path)}."
         )
-        changes.report_changes(run.config, config)
-        branch.create(config, run.info.asked | changed, run.corpus)
+        changes.report_changes(run, config, processes)
+        branch.create(config, run.info.asked | changed, processes, run.corpus)
         branch.metrics.replace_with(run.metrics, last_step=step)
         for path, at in [(start.path, step), *((c.path, step_of(c.path)) for c in earlier[:1])]:
             files.link_folder(path, branch.checkpoint_path(at))

@@ -31,7 +31,7 @@ SIZES = (
 )
 TOKENS_SEEN_PER_PARAMETER = 2
 PARAMETERS_PER_CORPUS_TOKEN = 3
-MAX_EPOCHS = 6
+SMALLEST_USEFUL_PARAMETERS = 40_000
 MIN_STEPS = 100
 STEPS_WORTH_HAVING = 400  # a small corpus gets a smaller batch rather than fewer steps
 VALIDATION_SHARE = 0.05  # of the arithmetic
@@ -43,7 +43,7 @@ def make_plan(config: Config, corpus: Corpus, device: Device, precision: Precisi
     budget = FLOPS_PER_SECOND[device] * (60 * train.minutes if train.minutes else DEFAULT_SECONDS)
     shape = _shape(config.model, corpus, device, budget)
 
-    tokens_seen = min(budget / shape.flops_per_token, MAX_EPOCHS * tokens)
+    tokens_seen = min(budget / shape.flops_per_token, _useful_epochs(tokens) * tokens)
     step_tokens = _clamp(tokens_seen / STEPS_WORTH_HAVING, 256, TOKENS_PER_STEP[device])
     batch_size = train.batch_size or max(2, round(step_tokens / shape.seq_len))
     step_tokens = batch_size * shape.seq_len
@@ -77,7 +77,8 @@ def make_plan(config: Config, corpus: Corpus, device: Device, precision: Precisi
 def _shape(model: ModelConfig, corpus: Corpus, device: Device, budget: float) -> Shape:
     """The size nearest to what both the budget and the corpus can support."""
     affordable = math.sqrt(budget / (6 * TOKENS_SEEN_PER_PARAMETER))  # 6 FLOPs a parameter a token
-    target = min(affordable, PARAMETERS_PER_CORPUS_TOKEN * len(corpus.train.ids))
+    supported = SMALLEST_USEFUL_PARAMETERS + PARAMETERS_PER_CORPUS_TOKEN * len(corpus.train.ids)
+    target = min(affordable, supported)
     seq_len = model.seq_len or _seq_len(corpus.train, device)
 
     def shape(layers: int, width: int) -> Shape:
@@ -94,6 +95,11 @@ def _shape(model: ModelConfig, corpus: Corpus, device: Device, budget: float) ->
         )
 
     return min((shape(*size) for size in SIZES), key=lambda s: abs(math.log(s.parameters / target)))
+
+
+def _useful_epochs(tokens: int) -> float:
+    """A tiny model on a tiny corpus is short of steps long before it is short of text."""
+    return max(4, 2300 / math.sqrt(tokens))
 
 
 def _seq_len(tokens: Tokens, device: Device) -> int:

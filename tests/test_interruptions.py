@@ -1,0 +1,87 @@
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from helpers import COMMAND, ROOT, same_bits, wait_until
+
+import tinygen
+from tinygen.storage.checkpoint import Checkpoint
+from tinygen.storage.run import Run
+from tinygen.training.watcher import Watcher
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
+ENDLESS = {"train.steps": 100_000, "model.dropout": 0.1}
+
+
+@contextmanager
+def training(config, *flags):
+    """A real process, some steps into a run that it will never finish."""
+    settings = [f"--set={key}={value}" for key, value in ENDLESS.items()]
+    run, command = Run(Path("checkpoints/book")), [*COMMAND, "train", config, *settings, *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            wait_until(lambda: len(list(run.metrics)) > 5, process)
+            yield process, run
+        finally:
+            process.kill()
+
+
+@posix_only
+@pytest.mark.parametrize(("name", "code"), [("SIGINT", 130), ("SIGTERM", 143)])
+def test_a_signal_finishes_the_step_saves_and_says_how_to_resume(config, name, code):
+    with training(config) as (process, run):
+        process.send_signal(getattr(signal, name))
+        assert "tinygen resume checkpoints/book" in process.communicate(timeout=60)[1]
+    assert process.returncode == code
+    assert run.step == len(list(run.metrics)) > 5
+    later = run.step + 5
+    unbroken = tinygen.train(config, ENDLESS, stop_at=later)
+    assert same_bits(tinygen.resume(run, stop_at=later).latest, unbroken.latest)
+
+
+@posix_only
+def test_a_closed_terminal_still_saves(config):
+    with training(config) as (process, run):
+        process.stderr.close()
+        process.send_signal(signal.SIGHUP)
+        process.wait(timeout=60)
+    assert run.step == len(list(run.metrics)) > 5
+
+
+def test_a_second_ctrl_c_leaves_in_the_middle_of_saving_and_harms_nothing(config, monkeypatch):
+    def write_bytes(path, data):
+        if path.name == "model.safetensors":
+            signal.raise_signal(signal.SIGINT)
+        return real(path, data)
+
+    run, real, handler = tinygen.train(config, stop_at=5), Path.write_bytes, signal.getsignal(2)
+    before = {*run.path.iterdir()}
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", write_bytes)
+        with pytest.raises(KeyboardInterrupt):
+            tinygen.resume(watcher=Watcher(stepped=lambda row: signal.raise_signal(signal.SIGINT)))
+    assert {*run.path.iterdir()} == before
+    assert signal.getsignal(signal.SIGINT) is handler
+    assert Checkpoint(run.latest).find_damage(with_state=True) is None
+    assert same_bits(tinygen.resume().latest, tinygen.train(config).latest)
+
+
+def test_a_live_run_can_be_sampled_but_not_shared_and_its_lock_dies_with_it(cli, config):
+    with training(config, "--set=train.save_every=1") as (_, run):
+        assert "Another process is training" in cli("resume", code=1).err
+        for _ in range(5):
+            assert "damaged" not in cli("sample", "--max-tokens", 3).err
+    later = run.step + 2
+    assert tinygen.resume(stop_at=later).step == later
+
+
+@posix_only
+def test_the_crash_trial():
+    command = [sys.executable, ROOT / "benchmarks/crash_trial.py", "--kills", "4", "--seed", "0"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "4 kills" in done.stdout

@@ -1,0 +1,113 @@
+"""Real processes under torchrun, on loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import largest_difference, same_bits, wait_until, write_config
+
+import tinygen
+from tinygen.storage.run import Run
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+RUN = Run(Path("run"))
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def torchrun(*arguments, layout=("--nproc-per-node=2",), port=None):
+    meeting = ("--master-addr=127.0.0.1", f"--master-port={port or free_port()}")
+    command = [sys.executable, "-m", "torch.distributed.run", *layout, *meeting, "-m", "tinygen"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*command, *arguments], env=environment, **pipes) as launcher:
+        try:
+            yield launcher
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                for process in (*psutil.Process(launcher.pid).children(), launcher):
+                    process.kill()
+
+
+def finish(launcher):
+    out, err = launcher.communicate(timeout=300)
+    assert launcher.returncode == 0, err
+    return out, err
+
+
+def assert_like_one_process(config, **how):
+    alone = tinygen.train(config, **how)
+    assert largest_difference(RUN.latest, alone.latest) < 1e-4
+    for key in ("loss", "val_loss", "tokens"):
+        expected = [getattr(row, key) for row in alone.metrics]
+        assert [getattr(row, key) for row in RUN.metrics] == pytest.approx(expected, abs=1e-4)
+
+
+def test_two_processes_save_a_run_that_one_resumes(config, caplog):
+    with torchrun("train", config, "--out=run", "--stop-at=12", "--json") as launcher:
+        out, err = finish(launcher)
+    assert json.loads(out)["step"] == 12  # and only one process printed it
+    assert err.count("2 processes") == 1
+    tinygen.resume(RUN)
+    assert "processes from 2 to 1" in caplog.text
+    assert_like_one_process(config)
+
+
+@pytest.mark.parametrize("batch_size", [7, 1])
+def test_two_nodes_resume_records_of_unequal_length(config, folder, batch_size):
+    (folder / "book.txt").write_text("".join(f"{n} {'ab ' * (n % 37)}\n" for n in range(900)))
+    settings = {"data.format": "lines", "train.batch_size": batch_size, "train.micro_batch_size": 3}
+    write_config({"data.source": "book.txt"} | settings)
+    tinygen.train(config, out="run", stop_at=3)
+    port = free_port()
+    first, second = (("--nnodes=2", f"--node-rank={rank}") for rank in (0, 1))
+    with (
+        torchrun("resume", "run", layout=first, port=port) as leader,
+        torchrun("resume", "run", layout=second, port=port) as follower,
+    ):
+        assert "Best" in finish(leader)[0]
+        assert finish(follower)[0] == ""
+    assert_like_one_process(config)
+
+
+@pytest.mark.parametrize("sent", [signal.SIGTERM, getattr(signal, "SIGKILL", None)])
+def test_a_rank_that_is_stopped_or_killed_leaves_a_run_that_resumes(config, sent):
+    write_config({"data.source": "book.txt", "train.steps": 100_000, "train.save_every": 5})
+    with torchrun("train", config, "--out=run") as launcher:
+        wait_until(lambda: RUN.step, launcher)
+        workers = psutil.Process(launcher.pid).children()
+        next(w for w in workers if w.environ().get("RANK") == "1").send_signal(sent)
+        err = launcher.communicate(timeout=120)[1]
+    if sent == signal.SIGTERM:  # one rank was asked, and both agreed
+        assert f"Saved at step {len(list(RUN.metrics))}." in err
+    later = RUN.step + 2
+    tinygen.resume(RUN, stop_at=later)
+    assert [row.step for row in RUN.metrics] == list(range(1, later + 1))
+    assert largest_difference(RUN.latest, tinygen.train(config, stop_at=later).latest) < 1e-4
+
+
+def test_two_processes_resume_bit_for_bit_with_dropout(config):
+    write_config({"data.source": "book.txt", "model.dropout": 0.1, "train.save_every": 5})
+    for arguments in (("train", config, "--out=run"), ("resume", "run/step-000015")):
+        with torchrun(*arguments) as launcher:
+            finish(launcher)
+    assert same_bits(RUN.latest, Run(Path("book")).latest)
+
+
+def test_when_the_leader_cannot_start_all_stop(config):
+    with torchrun("train", "missing.txt") as launcher:
+        err = launcher.communicate(timeout=120)[1]
+    assert launcher.returncode != 0
+    assert err.count("There is no file or folder") == 1

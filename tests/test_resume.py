@@ -1,0 +1,228 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import history, in_new_process, largest_difference, prose, same_bits, write_config
+
+import tinygen
+from tinygen.errors import TinygenError, UsageError
+from tinygen.storage.run import Run
+
+
+def names(run):
+    return [checkpoint.path.name for checkpoint in reversed(run.checkpoints())]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(("arch", "optimizer"), [("modern", "muon"), ("gpt2", "adamw")])
+def test_40_steps_equal_20_a_new_process_and_20_more(config, arch, optimizer):
+    settings = {"model.arch": arch, "train.optimizer": optimizer}
+    write_config({"data.source": "book.txt", "model.dropout": 0.1, "train.steps": 40} | settings)
+    unbroken, paused = tinygen.train(config), tinygen.train(config, stop_at=20)
+    assert paused.step == 20
+    in_new_process("train", config, "--resume")
+    assert paused.latest.name == "step-000040"
+    assert same_bits(paused.latest, unbroken.latest)
+    assert history(paused) == history(unbroken)
+
+
+@pytest.mark.parametrize("format", ["text", "lines"])
+def test_a_stop_late_in_the_first_epoch_changes_none_of_three(config, format):
+    settings = {"data.format": format, "train.batch_size": 32, "train.steps": 60}
+    unbroken = tinygen.train(config, settings)
+    epoch = len(unbroken.corpus.train.ids) / (32 * 32)
+    assert 3 * epoch < 60
+    resumed = tinygen.resume(tinygen.train(config, settings, stop_at=int(0.9 * epoch)))
+    assert same_bits(resumed.latest, unbroken.latest)
+
+
+def test_validating_previewing_and_saving_change_nothing(config):
+    runs = [
+        tinygen.train(config, {"model.dropout": 0.1, "train.eval_every": n, "train.save_every": n})
+        for n in (1, 100)
+    ]
+    assert same_bits(runs[0].latest, runs[1].latest)
+
+
+def test_the_last_step_is_saved_whatever_the_interval(config):
+    assert names(tinygen.train(config, {"train.steps": 7, "train.save_every": 100})) == [
+        "step-000007"
+    ]
+
+
+def test_the_latest_is_found_by_number(config):
+    run = tinygen.train(config, {"train.steps": 3, "train.save_every": 1})
+    for checkpoint, step in zip(names(run), (9, 999_999, 1_000_000), strict=True):
+        (run.path / checkpoint).rename(run.checkpoint_path(step))
+    assert run.step == 1_000_000
+
+
+def test_a_moved_project_resumes_without_its_corpus(config, folder, monkeypatch, caplog):
+    unbroken = tinygen.train(config, out="unbroken")
+    tinygen.train(config, stop_at=5)
+    (folder / "elsewhere").mkdir()
+    for name in ("checkpoints", config):
+        shutil.move(name, "elsewhere")
+    shutil.rmtree("data")
+    (folder / "book.txt").unlink()
+    monkeypatch.chdir("elsewhere")
+    assert same_bits(tinygen.train(config, resume=True).latest, unbroken.latest)
+    assert "The corpus is gone" in caplog.text
+
+
+def test_a_copied_project_resumes_but_another_file_of_that_name_is_refused(config, folder):
+    tinygen.train(config, stop_at=5)
+    for name, text in (("copy", prose(600)), ("other", prose(600, seed=1))):
+        (folder / name).mkdir()
+        (folder / name / "book.txt").write_text(text)
+    with pytest.raises(UsageError, match=r"data\.source"):
+        tinygen.train("other/book.txt", resume=True)
+    assert tinygen.train("copy/book.txt", resume=True).finished
+
+
+def test_an_edited_corpus_changes_a_new_run_but_not_a_resumed_one(config, folder, caplog):
+    unbroken, paused = tinygen.train(config), tinygen.train(config, stop_at=5)
+    (folder / "book.txt").write_text(prose(600, seed=1))
+    assert same_bits(tinygen.train(config, resume=True).latest, unbroken.latest)
+    assert paused.finished
+    assert "The corpus has changed" in caplog.text
+    assert not same_bits(tinygen.train(config).latest, unbroken.latest)
+
+
+@pytest.mark.parametrize(
+    ("key", "old", "new"),
+    [
+        ("model.heads", 4, 2),
+        ("model.seq_len", 32, 16),
+        ("tokenizer.kind", "bpe", "char"),
+        ("data.val_fraction", 0.1, 0.2),
+        ("train.batch_size", 8, 4),
+        ("seed", 0, 1),
+    ],
+)
+def test_what_may_not_change_is_refused_with_both_values(cli, config, key, old, new):
+    run = tinygen.train(config, stop_at=5)
+    before = contents(run.path)
+    for command in (["resume"], ["train", config, "--resume"]):
+        message = cli(*command, "--set", f"{key}={new}", code=2).err
+        assert f"{key}: the run has {old}, and you gave {new}" in message
+    assert contents(run.path) == before
+
+
+def test_only_the_keys_written_are_compared(config):
+    run = tinygen.train(config, {"model.heads": 2, "tokenizer.vocab_size": 5000}, stop_at=5)
+    tinygen.train("book.txt", {"model.width": "auto", "tokenizer.vocab_size": 5000}, resume=True)
+    assert run.finished
+
+
+def test_what_may_change_is_reported_and_recorded(cli, config):
+    run = tinygen.train(config, stop_at=5)
+    message = cli("resume", "--set", "train.steps=30", "--set", "train.eval_every=7").err
+    assert "train.steps from 20 to 30" in message
+    assert "train.eval_every from 10 to 7" in message
+    assert "now decays until step 30" in message
+    assert [row.step for row in run.metrics if row.val_loss] == [7, 14, 21, 28, 30]
+    assert run.config.train.steps == 30
+
+
+def test_a_run_from_a_gpu_resumes_where_there_is_none(config, caplog, monkeypatch):
+    run = tinygen.train(config, {"train.device": "auto"}, stop_at=5)
+    stored = run.path / "config.yaml"
+    stored.write_text(
+        stored.read_text().replace("device: cpu", "device: cuda").replace("fp32", "bf16")
+    )
+    for backend in (torch.cuda, torch.backends.mps):
+        monkeypatch.setattr(backend, "is_available", lambda: False)
+    assert tinygen.resume().finished
+    assert "train.device from cuda to cpu" in caplog.text
+    assert "train.precision from bf16 to fp32" in caplog.text
+
+
+def test_compile_may_be_switched_on_and_off(config, monkeypatch):
+    compiled, compile = [], torch.compile
+
+    def trace_only(model):  # generating C++ would take half a minute, and tests nothing of ours
+        compiled.append(model)
+        return compile(model, backend="eager", fullgraph=True)
+
+    monkeypatch.setattr(torch, "compile", trace_only)
+    run = tinygen.train(config, stop_at=5)
+    tinygen.resume(run, {"train.compile": True}, stop_at=10)
+    tinygen.resume(run, {"train.compile": False})
+    assert len(compiled) == 1
+    assert largest_difference(run.latest, tinygen.train(config).latest) < 1e-4
+
+
+def test_a_finished_run_says_how_to_go_on(cli, config):
+    run = tinygen.train(config)
+    assert "--set train.steps=40" in cli("resume").err
+    assert "already at step 20" in cli("resume", "--set", "train.steps=10", code=2).err
+    assert (run.step, run.config.train.steps) == (20, 20)
+
+
+def test_an_extension_has_its_own_schedule_and_keeps_the_finished_checkpoint(config, caplog):
+    more = {"train.steps": 40, "train.save_every": 1}
+    runs = [tinygen.train(config, {"train.warmup_steps": 4, "train.lr": 0.01}) for _ in range(2)]
+    tinygen.resume(runs[0], more)
+    assert "A new one warms up" in caplog.text
+    rates = [row.lr for row in runs[0].metrics]
+    assert rates[20:] == rates[:20]
+    assert rates[23] == 0.01
+    assert names(runs[0]) == ["step-000020", "step-000038", "step-000039", "step-000040"]
+
+    tinygen.resume(tinygen.resume(runs[1], more, stop_at=27))
+    assert same_bits(runs[0].latest, runs[1].latest)
+
+
+def test_an_older_checkpoint_branches_into_a_new_run(cli, config):
+    run = tinygen.train(config, {"train.save_every": 5})
+    before = contents(run.path)
+    result = cli("resume", run.path / "step-000015", "--json")
+    branch = Run(Path(json.loads(result.out)["run"]))
+    assert "branches into checkpoints/book-2" in result.err
+    assert contents(run.path) == before
+    assert same_bits(branch.latest, run.latest)
+    assert history(branch) == history(run)
+
+
+def test_the_latest_checkpoint_resumes_in_place(config):
+    run = tinygen.train(config, stop_at=5)
+    assert tinygen.resume(run.latest).path == run.path
+
+
+def test_a_lone_checkpoint_samples_but_cannot_resume(config):
+    shutil.copytree(tinygen.train(config).best, "copy", ignore=shutil.ignore_patterns("state"))
+    assert tinygen.load("copy").generate("this")
+    with pytest.raises(TinygenError, match="not inside a run"):
+        tinygen.resume("copy")
+
+
+def test_starting_afresh_overwrites_nothing_and_mentions_resume(cli, config, folder):
+    first = tinygen.train(config, stop_at=5)
+    before = contents(first.path)
+    assert "--resume" in cli("train", config).err
+    assert "--resume" not in cli("train", config).err
+    assert sorted(p.name for p in folder.glob("checkpoints/*")) == ["book", "book-2", "book-3"]
+    assert "Add --resume" in cli("train", config, "--out", first.path, code=2).err
+    assert "already in use" in cli("train", config, "--out", ".", code=2).err
+    assert contents(first.path) == before
+
+
+def test_resume_takes_the_newest_run_of_its_own_name(config):
+    tinygen.train(config, stop_at=2)
+    wanted = tinygen.train(config, stop_at=3)
+    tinygen.train(config, {"name": "book-7"}, stop_at=4)
+    assert tinygen.train(config, resume=True).path == wanted.path
+    assert tinygen.resume().path == wanted.path  # now the one most recently trained
+
+
+def test_resume_with_nothing_to_resume(cli, config):
+    assert "no runs" in cli("resume", code=1).err
+    assert "no runs" in cli("sample", code=1).err
+    assert "--prompt" in cli("sample", "this is a", code=2).err
+    assert "no run book to resume, so one starts" in cli("train", config, "--resume").err

@@ -1,0 +1,185 @@
+import gzip
+import hashlib
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+from helpers import TINY, corpus_of, documents, prose
+
+import tinygen
+from tinygen.corpus import preparation
+from tinygen.corpus.builtin import python_reference
+from tinygen.corpus.sources import corpus_name
+from tinygen.errors import TinygenError
+
+TEXT = prose(50).encode()
+DIGEST = hashlib.sha256(TEXT).hexdigest()
+
+
+def lay_out(*names):
+    """Each file says its own name."""
+    for name in names:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        text = f"{name} holds this sentence, and nothing else.".encode()
+        Path(name).write_bytes(gzip.compress(text) if name.endswith(".gz") else text)
+
+
+def names_read(source, **settings):
+    corpus = corpus_of(source, data__val_fraction=0, **settings)
+    return [text.split()[0] for text in documents(corpus)]
+
+
+def test_a_folder_is_read_in_order_without_hidden_or_binary_files(folder, caplog):
+    lay_out("d/z.txt", "d/b/c.py", "d/a.md.gz", "d/README", "d/.hidden", "d/.git/config")
+    (folder / "d/picture.png").write_bytes(b"\x89PNG....")
+    (folder / "d/empty.txt").touch()
+    (folder / "d/b/circle").symlink_to(folder / "d")
+    assert names_read("d") == ["d/README", "d/a.md.gz", "d/b/c.py", "d/z.txt"]
+    assert "Skipped 3 items" in caplog.text
+
+
+def test_globs_and_lists():
+    lay_out("x [1]/a.txt", "x [1]/sub/b.txt", "x [1]/c.md", "y[2].txt")
+    assert len(names_read("x [1]/*.txt")) == 1
+    assert len(names_read("x [1]/**/*.txt")) == 2
+    assert names_read(["y[2].txt", "x [1]/c.md", "y[2].txt"]) == ["y[2].txt", "x"]
+
+
+@pytest.mark.parametrize("source", [".", "**/*", "**"])
+def test_runs_caches_and_configs_are_never_training_text(config, source):
+    tinygen.train(config)
+    tinygen.train(config, out="elsewhere")
+    assert documents(corpus_of(source, data__val_fraction=0)) == [prose(600)]
+
+
+def test_text_mixed_with_records_must_be_told_apart(folder):
+    lay_out("d/README.md")
+    (folder / "d/a.csv").write_text("text\n" + prose(1))
+    with pytest.raises(TinygenError, match=r"README.md.*a.csv.*data.format"):
+        corpus_of("d")
+    assert documents(corpus_of("d", data__format="csv")) == [prose(1).strip()]
+    assert len(documents(corpus_of("d", data__format="text"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("missing.txt", "no file or folder .*missing.txt"),
+        ("*.nothing", "No text files"),
+        ("builtin:other", "builtin:python-reference"),
+        ("ftp://localhost/a.txt", "http or https"),
+    ],
+)
+def test_sources_that_lead_nowhere(source, message):
+    with pytest.raises(TinygenError, match=message):
+        corpus_of(source)
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("/x/My Book.txt.gz", "My-Book"),
+        ("https://localhost/a/input.txt?raw=1", "input"),
+        ("builtin:python-reference", "python-reference"),
+    ],
+)
+def test_default_names(source, name):
+    assert corpus_name(source) == name
+
+
+def test_the_builtin_corpus_repeats_no_paragraph():
+    paragraphs = [" ".join(each.split()) for each in python_reference().split("\n\n")]
+    assert len(paragraphs) == len(set(paragraphs)) > 1000
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Serves TEXT on loopback, and badly at /cut, /page and /missing."""
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            body = gzip.compress(TEXT) if self.path.endswith(".gz") else TEXT
+            self.send_response(404 if self.path == "/missing" else 200)
+            self.send_header("Content-Type", "text/html" if self.path == "/page" else "text/plain")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body[:100] if self.path == "/cut" else body)
+
+        def log_message(self, *arguments):
+            pass
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), Handler) as httpd:
+        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{httpd.server_port}", requests
+        httpd.shutdown()
+
+
+def test_a_url_is_downloaded_once_into_data(server, folder):
+    address, requests = server
+    for _ in range(2):
+        corpus = corpus_of(f"{address}/a book.txt", data__sha256=DIGEST, data__val_fraction=0)
+        assert documents(corpus) == [TEXT.decode()]
+    assert requests == ["/a%20book.txt"]
+    [saved] = (folder / "data").glob("*.txt")
+    saved.write_text("tampered")
+    with pytest.raises(TinygenError, match="Delete it to download it again"):
+        corpus_of(f"{address}/a book.txt", data__sha256=DIGEST)
+
+
+def test_urls_with_one_file_name_stay_apart_and_may_be_compressed(server):
+    address, requests = server
+    for path in ("/a/input.txt.gz", "/b/input.txt.gz"):
+        assert documents(corpus_of(address + path, data__val_fraction=0)) == [TEXT.decode()]
+    assert len(requests) == 2
+
+
+@pytest.mark.parametrize(
+    ("path", "sha256", "message"),
+    [
+        ("/cut", None, "broke off after 100 bytes"),
+        ("/missing", None, "Not Found"),
+        ("/page", None, "is a web page"),
+        ("/a.txt", "0" * 64, f"has SHA-256 {DIGEST}, but data.sha256 is 000"),
+    ],
+)
+def test_a_failed_download_leaves_nothing(server, folder, path, sha256, message):
+    with pytest.raises(TinygenError, match=message):
+        corpus_of(server[0] + path, data__sha256=sha256)
+    assert list((folder / "data").iterdir()) == []
+
+
+def test_the_cache_is_keyed_by_content_and_settings(config, folder):
+    first = corpus_of("book.txt").folder
+    assert first.is_relative_to(folder / "data/.cache")
+    (folder / "renamed.txt").write_text(prose(600))
+    assert corpus_of("renamed.txt", train__steps=5, seed=3).folder == first
+    changes = [{"data__val_fraction": 0.2}, {"tokenizer__kind": "char"}, {"data__format": "lines"}]
+    others = {corpus_of("book.txt", **change).folder for change in changes}
+    (folder / "book.txt").write_text(prose(600).replace("heron", "egret"))
+    assert len({first, *others, corpus_of("book.txt").folder}) == 5
+
+
+def test_a_cached_corpus_is_not_encoded_again_unless_damaged(config, monkeypatch):
+    ids = corpus_of(config).folder / "train.ids"
+    sound = ids.read_bytes()
+    with monkeypatch.context() as patch:
+        patch.setattr(preparation, "survey", None)
+        tinygen.train("book.txt", TINY)
+    ids.write_bytes(sound[:100])
+    assert corpus_of(config).train.ids.tobytes() == sound
+
+
+def test_a_corpus_edited_while_it_is_read_is_not_cached(config, folder, monkeypatch):
+    def edit_then_train(*arguments):
+        (folder / "book.txt").write_text(prose(600, seed=1))
+        return train_tokenizer(*arguments)
+
+    train_tokenizer = preparation.train_tokenizer
+    monkeypatch.setattr(preparation, "train_tokenizer", edit_then_train)
+    with pytest.raises(TinygenError, match="changed while it was being read"):
+        corpus_of(config)
+    assert list(folder.glob("data/.cache/*/tokens")) == []

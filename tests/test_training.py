@@ -1,0 +1,289 @@
+import json
+import math
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from helpers import (
+    INPUTS,
+    ROOT,
+    TINY,
+    corpus_of,
+    in_new_process,
+    largest_difference,
+    prose,
+    random_decoder,
+    same_bits,
+    weights,
+)
+
+import tinygen
+from tinygen.config.loading import load_config, settings_of
+from tinygen.errors import TinygenError
+from tinygen.model import devices
+from tinygen.storage.run import Run
+from tinygen.training import state
+from tinygen.training.optimizer import Optimizer, orthogonalise
+from tinygen.training.schedule import Schedule
+from tinygen.training.sizing import make_plan
+from tinygen.training.world import World
+
+
+def plan_of(source, precision="fp32", **overrides):
+    config = load_config(source, {k.replace("__", "."): v for k, v in overrides.items()})
+    return make_plan(config, corpus_of(source, **overrides), "cpu", precision)
+
+
+def test_init_train_sample_eval_and_runs(cli, folder):
+    (folder / "my: book.txt").write_text(prose(100))
+    cli("init", "my: book.txt")
+    assert "already exists" in cli("init", code=2).err
+    trained = cli("train", "config.yaml", "--set", "train.steps=40")
+    for expected in ("Corpus", "4 heads", "40 steps", "epochs", "Time", "tokens/s", "left", "  > "):
+        assert expected in trained.err
+    assert "\r" not in trained.err
+    assert re.match(r"Best: \d\.\d+ bits per byte.*\nTo sample: tinygen sample ", trained.out)
+
+    sampled = cli("sample", "--prompt", "this is a")
+    assert sampled.out.startswith("this is a")
+    assert "checkpoints/my-book" in sampled.err
+    [run] = json.loads(cli("runs", "--json").out)
+    assert json.loads(cli("eval", "--json").out)["bits_per_byte"] == pytest.approx(
+        run["val_bits_per_byte"]
+    )
+    assert re.search(r"my-book +40/40 +finished", cli("runs").out)
+
+
+def test_a_terminal_gets_a_bar(cli, config, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    assert re.search(r"\r *\d+% \|.*\| \d+/20  loss .* tokens/s .* left", cli("train", config).err)
+
+
+def test_json_names_the_run_and_its_checkpoints(cli, config, folder):
+    result = json.loads(cli("train", config, "--json").out)
+    run = folder / "checkpoints/book"
+    assert (result["run"], result["step"]) == (str(run), 20)
+    assert result["best"] == result["latest"] == str(run / "step-000020")
+    assert result["val_bits_per_byte"] == list(Run(run).metrics)[-1].val_bits_per_byte
+
+
+def test_eval_reads_other_text(cli, text_run, records_run, folder):
+    (folder / "other.txt").write_text(text := prose(30, seed=9))
+    for run, given in ((text_run, text), (records_run, text.split("\n"))):
+        result = json.loads(cli("eval", run.path, "--data", "other.txt", "--json").out)
+        assert result["bits_per_byte"] == tinygen.load(run).score(given).bits_per_byte < 1
+        assert result["perplexity"] == pytest.approx(math.exp(result["loss"]))
+    assert "no text" in cli("eval", text_run.path, "--data", INPUTS / "empty.txt", code=1).err
+
+
+def test_words_are_scored_by_loss_and_unknown_rate(word_run):
+    assert word_run.val_bits_per_byte is None
+    assert word_run.best_scores.val_loss < 1.5
+    assert tinygen.load(word_run).score("this is a zebra").unknown_rate == 0.25
+
+
+@pytest.mark.parametrize("name", ["default", "classic", "records"])
+def test_shipped_configs_train(name):
+    run = tinygen.train(ROOT / f"configs/{name}.yaml", {"train.steps": 2})
+    assert run.best_scores.val_loss < math.log(run.corpus.tokenizer.vocab_size) + 5
+    assert tinygen.load(run).generate("this is a", max_tokens=5, seed=0, temperature=5)
+
+
+def test_a_poem_trains_without_validation(cli):
+    result = cli("train", INPUTS / "exponent.yaml", "--json")
+    summary = json.loads(result.out)
+    assert "validation is off" in result.err
+    assert (summary["step"], summary["val_bits_per_byte"]) == (100, None)
+    assert summary["best"] == summary["latest"]
+    assert max(row.lr for row in Run(Path(summary["run"])).metrics) == pytest.approx(0.0003)
+
+
+def test_validation_text_shorter_than_a_window_is_scored(config):
+    run = tinygen.train(config, {"data.val_source": INPUTS / "eleven-bytes.txt"})
+    assert 0 < run.val_bits_per_byte < 20
+
+
+def test_the_model_is_sized_from_the_real_vocabulary(folder):
+    (folder / "a.txt").write_text(prose(40))
+    model = tinygen.load(tinygen.train("a.txt", TINY | {"tokenizer.vocab_size": 5000}))
+    assert model.decoder.shape.vocab_size == len(model.tokenizer.vocab) < 500
+    assert model.generate(temperature=2)
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
+def test_training_survives_a_narrow_console(encoding):
+    command = ("train", INPUTS / "scripts.txt", "--set", "name=猫", "--set", "train.steps=20")
+    assert b"\\u732b" in in_new_process(*command, PYTHONIOENCODING=encoding).stderr
+
+
+def test_the_stored_config_is_resolved_and_trains_the_same_run_again(config):
+    first = tinygen.train("book.txt", {"train.steps": 12})
+    stored = yaml.safe_load((first.path / "config.yaml").read_text())
+    unset = {key for key, value in settings_of(first.config).items() if value is None}
+    assert unset == {"data.sha256", "tokenizer.path", "train.minutes"}
+    assert stored["model"]["heads"] == 4
+    assert same_bits(tinygen.train(first.path / "config.yaml").latest, first.latest)
+
+
+def test_minutes_become_steps_once(config):
+    run = tinygen.train(config, {"train.minutes": 0.02}, stop_at=1)
+    steps = run.config.train.steps
+    assert run.config.train.minutes == 0.02
+    assert tinygen.train(config, {"train.minutes": 0.02}, resume=True).step == steps
+
+
+@pytest.mark.parametrize("format", ["text", "lines"])
+def test_accumulation_gives_the_same_updates(config, format):
+    whole, parts = (
+        tinygen.train(config, {"data.format": format, "train.micro_batch_size": rows})
+        for rows in (8, 3)
+    )
+    assert largest_difference(whole.latest, parts.latest) < 1e-4
+
+
+def test_dropout_and_seed_matter_and_the_callers_generator_does_not(config):
+    torch.manual_seed(5)
+    before = torch.get_rng_state()
+    runs = [tinygen.train(config, o) for o in ({}, {"model.dropout": 0.1}, {"seed": 1})]
+    assert torch.equal(torch.get_rng_state(), before)
+    assert not same_bits(runs[0].latest, runs[1].latest)
+    assert not same_bits(runs[0].latest, runs[2].latest)
+
+
+@pytest.mark.parametrize("warmup", [0, 3, 10, 50])
+def test_the_rate_is_positive_at_every_step(warmup):
+    factors = [Schedule(20, 30, warmup).factor(step) for step in range(20, 30)]
+    assert all(0 < factor <= 1 for factor in factors)
+    if warmup == 3:
+        assert factors == pytest.approx([1 / 3, 2 / 3, 1, *(n / 7 for n in range(7, 0, -1))])
+
+
+def test_adamw_matches_torchs(config):
+    recipe = replace(plan_of(config).recipe, optimizer="adamw", lr=0.01, weight_decay=0.3)
+    ours, theirs = random_decoder("gpt2"), random_decoder("gpt2")
+    optimizer = Optimizer(ours, recipe)
+    groups = [{"params": [p], "weight_decay": 0.3 * (p.ndim == 2)} for p in theirs.parameters()]
+    reference = torch.optim.AdamW(groups, lr=0.005, betas=(0.9, 0.95), eps=1e-10)
+    for step in range(1, 6):
+        for a, b in zip(ours.parameters(), theirs.parameters(), strict=True):
+            a.grad = torch.randn_like(a)
+            b.grad = a.grad.clone()
+        optimizer.update(step, rate_factor=0.5)
+        reference.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize("size", [(3, 16, 48), (3, 48, 16)])
+def test_muon_keeps_directions_and_evens_out_their_sizes(size):
+    matrices = torch.randn(size, generator=torch.Generator().manual_seed(0)) * 1e-4
+    u, _, vh = torch.linalg.svd(matrices, full_matrices=False)
+    in_that_basis = u.mT @ orthogonalise(matrices) @ vh.mT
+    assert (in_that_basis - torch.eye(16)).abs().max() < 0.35
+    assert torch.equal(orthogonalise(torch.zeros(size)), torch.zeros(size))
+
+
+def test_auto_fits_the_records_and_any_head_count(folder):
+    (folder / "a.txt").write_text("ab\n" * 99 + "x" * 70)
+    plan = plan_of("a.txt", data__format="lines", data__val_fraction=0, model__heads=7)
+    assert plan.shape.seq_len == 96
+    assert plan.shape.width % 14 == 0
+
+
+def test_a_huge_rate_stops_with_advice_and_the_last_good_checkpoint_stands(cli, config):
+    run = tinygen.train(config, {"train.save_every": 1}, stop_at=10)
+    message = cli("resume", "--set", "train.lr=1e3", code=1).err
+    assert "diverged" in message
+    assert "step 10, stands" in message
+    assert "Lower train.lr" in message
+    assert (run.step, len(list(run.metrics))) == (10, 10)
+    cli("resume", "--set", "train.lr=0.008")
+    assert same_bits(run.latest, tinygen.train(config, {"train.lr": 0.008}).latest)
+
+
+def test_weights_that_are_not_finite_are_never_saved(config, monkeypatch):
+    def poison(self, step, rate_factor):
+        update(self, step, rate_factor)
+        if step == 4:
+            self.adamw.weights[-1].data[0] = math.nan
+
+    update = Optimizer.update
+    monkeypatch.setattr(Optimizer, "update", poison)
+    with pytest.raises(TinygenError, match="not finite"):
+        tinygen.train(config, {"train.save_every": 1}, out="run")
+    assert Run(Path("run")).step == 3
+    assert all(weight.isfinite().all() for weight in weights("run/step-000003").values())
+
+
+def test_overfitting_is_announced_and_the_best_is_kept(folder, caplog):
+    (folder / "a.txt").write_text(prose(50))
+    settings = {"data.format": "lines", "train.steps": 400, "train.eval_every": 20}
+    run = tinygen.train("a.txt", TINY | settings | {"model.width": 64})
+    best = min((row for row in run.metrics if row.val_loss), key=lambda row: row.val_loss)
+    assert best.step < 300
+    assert run.best.name == f"step-{best.step:06}"
+    assert re.search(f"keeps getting worse.*step {best.step},", caplog.text)
+    assert tinygen.load(run).score_tokens(run.corpus.val).loss == pytest.approx(best.val_loss)
+
+
+@pytest.mark.parametrize(
+    ("settings", "key"),
+    [
+        ({"model.width": 65536, "model.layers": 1000}, "model.width"),
+        ({"model.seq_len": 32768, "model.layers": 1000, "model.width": 64}, "model.seq_len"),
+        (
+            {"model.seq_len": 1024, "train.batch_size": 10**6, "train.micro_batch_size": 10**6},
+            "train.micro_batch_size",
+        ),
+    ],
+)
+def test_what_cannot_fit_is_refused_before_it_is_allocated(config, folder, settings, key):
+    with pytest.raises(TinygenError, match=f"of memory.*Lower {key}"):
+        tinygen.train(config, settings)
+    assert not (folder / "checkpoints").exists()
+
+
+def test_running_out_of_memory_names_the_micro_batch(config, monkeypatch):
+    monkeypatch.setattr(state, "summed_loss", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(TinygenError, match=r"train\.micro_batch_size=4"):
+        tinygen.train(config)
+
+
+def test_cuda_without_a_gpu_is_one_line(cli, config, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    [line] = cli("train", config, "--set", "train.device=cuda", code=2).err.splitlines()
+    assert "no such GPU" in line
+
+
+def test_a_cpu_run_never_touches_cuda(config, monkeypatch):
+    for name in ("is_available", "_lazy_init", "device_count", "current_device"):
+        monkeypatch.setattr(torch.cuda, name, lambda: pytest.fail("CUDA was touched"))
+    assert tinygen.train(config, {"model.dropout": 0.1}).finished
+
+
+@pytest.mark.parametrize(("major", "precision"), [(6, "fp32"), (7, "fp16"), (8, "bf16")])
+def test_the_gpu_decides_the_precision(major, precision, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
+    assert devices.pick_device(None) == "cuda"
+    assert devices.pick_precision(None, "cuda") == precision
+    assert devices.pick_precision(None, "cpu") == "fp32"
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_learns_as_full_does_and_resumes_exactly(config, precision):
+    settings = {"train.precision": precision, "train.steps": 10}
+    half, full = tinygen.train(config, settings), tinygen.train(config, {"train.steps": 10})
+    assert 0 < abs(half.val_bits_per_byte - full.val_bits_per_byte) < 0.05
+    assert same_bits(tinygen.resume(tinygen.train(config, settings, stop_at=4)).latest, half.latest)
+
+
+def test_an_fp16_overflow_lowers_the_scale_and_redoes_the_step(config, monkeypatch):
+    monkeypatch.setattr(state, "FIRST_LOSS_SCALE", 2.0**30)
+    training = state.TrainState(plan_of(config, precision="fp16"), World())
+    training.update()
+    assert training.step == 1
+    assert 1 < training.loss_scale < 2**30
+    assert all(weight.isfinite().all() for weight in training.decoder.parameters())

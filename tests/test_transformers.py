@@ -1,0 +1,84 @@
+"""A checkpoint is a Hugging Face folder: `transformers` must agree with us, unaided."""
+
+import math
+
+import pytest
+import torch
+from helpers import INPUTS, documents, random_decoder
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import tinygen
+from tinygen.storage.hugging_face import Ending, model_files, read_model
+
+TEXTS = [
+    "this is a",
+    "  two spaces,\n\n\tand a tab ",
+    *((INPUTS / name).read_text("utf-8") for name in ("scripts.txt", "marker.txt", "poem.txt")),
+]
+
+
+def load_theirs(folder):
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return model.eval()
+
+
+@pytest.mark.parametrize("kind", ["text_run", "word_run", "records_run"])
+def test_same_ids(kind, request):
+    run = request.getfixturevalue(kind)
+    ours, theirs = tinygen.load(run).tokenizer, AutoTokenizer.from_pretrained(run.best)
+    assert len(theirs) == ours.vocab_size
+    for text in ["", *TEXTS]:
+        assert theirs(text).input_ids == ours.encode_prompt(text)
+        assert theirs.decode(ours.encode(text)) == ours.decode(ours.encode(text))
+
+
+def test_same_logits_and_greedy_text_when_trained(any_run):
+    ours, theirs = tinygen.load(any_run, "cpu"), load_theirs(any_run.best)
+    tokenizer = AutoTokenizer.from_pretrained(any_run.best)
+    inputs = tokenizer("this is a quiet", return_tensors="pt")
+    assert (ours.decoder(inputs.input_ids) - theirs(**inputs).logits).abs().max() < 1e-4
+    ids = theirs.generate(**inputs, do_sample=False, max_new_tokens=15)[0]
+    greedy = ours.generate("this is a quiet", temperature=0, max_tokens=15)
+    assert tokenizer.decode(ids) == "this is a quiet" + greedy
+
+
+@pytest.mark.parametrize("heads", [1, 4, 8])
+@pytest.mark.parametrize("arch", ["modern", "gpt2"])
+def test_same_logits_with_random_weights(arch, heads, text_run, folder):
+    tokenizer = text_run.corpus.tokenizer
+    ours = random_decoder(arch, tokenizer.vocab_size, heads=heads)
+    for name, data in model_files(ours, tokenizer, Ending(True, 200)).items():
+        (folder / name).write_bytes(data)
+    ids = torch.randint(tokenizer.vocab_size, (2, 16))
+    assert (ours(ids) - load_theirs(folder)(ids).logits).abs().max() < 1e-4
+    assert torch.equal(read_model(folder)[0](ids), ours(ids))
+
+
+def their_nats(model, ids):
+    ids = torch.tensor([ids])
+    return model(ids, labels=ids).loss.item() * (ids.size(1) - 1)
+
+
+def test_validation_is_the_score_of_consecutive_windows(any_run):
+    tokenizer, theirs = any_run.corpus.tokenizer, load_theirs(any_run.best)
+    [text] = documents(any_run.corpus, "val")
+    ids = [tokenizer.separator, *tokenizer.encode(text)]
+    assert (len(ids) - 1) % 32, "the last window should be a short one"
+    # The model sees 32 tokens, so the 33rd of a window is only ever a target.
+    nats = 0.0
+    for start in range(0, len(ids) - 1, 32):
+        window = torch.tensor(ids[start : start + 33])
+        logits = theirs(window[None, :-1]).logits[0]
+        nats += torch.nn.functional.cross_entropy(logits, window[1:], reduction="sum").item()
+    expected = nats / math.log(2) / len(text.encode())
+    assert any_run.val_bits_per_byte == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_records_score_is_that_of_each_record_alone_with_its_end(records_run):
+    tokenizer, theirs = records_run.corpus.tokenizer, load_theirs(records_run.best)
+    records = documents(records_run.corpus, "val")
+    framed = [[*tokenizer.encode_prompt(record), tokenizer.separator] for record in records]
+    nats = sum(their_nats(theirs, ids) for ids in framed)
+    expected = nats / math.log(2) / sum(len(record) + 1 for record in records)
+    assert records_run.val_bits_per_byte == pytest.approx(expected, rel=1e-5)
