@@ -16,14 +16,12 @@ HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 def read_records(file: TextFile, data: DataConfig, note: Callable[[str], None]) -> Iterator[str]:
-    """One text a row, and "" for an empty row, so that the caller can count those."""
+    """One text a row. Blank ones are included, so that the caller can count them."""
     if file.format == "csv":
-        rows = read_column(file.path, data.encoding, data.field, note)
-    elif file.format == "jsonl":
-        rows = _read_json_lines(file.path, data)
-    else:
-        rows = (line.removesuffix("\n") for line in read_lines(file.path, data.encoding))
-    return ("" if row.isspace() else row for row in rows)
+        return read_column(file.path, data.encoding, data.field, note)
+    if file.format == "jsonl":
+        return _read_json_lines(file.path, data)
+    return read_lines(file.path, data.encoding)
 
 
 def _read_json_lines(path: Path, data: DataConfig) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Decides what is held out for validation, so that the score is one of unseen text."""
 
-import hashlib
+import zlib
 from collections.abc import Iterator
 from itertools import chain
 
@@ -35,18 +35,21 @@ class Split:
 
     def _split_records(self) -> Iterator[tuple[bool, Chunk]]:
         """By a hash of the text, so that every copy of a record lands on the same side."""
-        threshold = self.quota / self.total_bytes * 2**64
-        in_val = {_hash(record) for file in self.survey.val for record in _records(file, self.data)}
+        threshold = self.quota / self.total_bytes * 2**32
+        in_val = {record for file in self.survey.val for record in _records(file, self.data)}
         self.records_also_in_val = 0
         for file in self.survey.train:
             for record in _records(file, self.data):
-                key = _hash(record)
-                if key in in_val:
+                if record in in_val:
                     self.records_also_in_val += 1
                     continue
-                held_out = key < threshold and len(record) <= MAX_HELD_OUT_BYTES
-                for chunk in _record_chunks(record):
-                    yield held_out, chunk
+                # The multiplication scatters the checksums of records that are nearly alike.
+                is_drawn = zlib.crc32(record.encode()) * 2654435761 % 2**32 < threshold
+                if len(record) <= CHUNK_CHARS:  # millions of these cannot each afford a generator
+                    yield is_drawn, Chunk(record, True)
+                else:
+                    held_out = is_drawn and len(record) <= MAX_HELD_OUT_BYTES
+                    yield from ((held_out, chunk) for chunk in chunks_of([record]))
 
     def _split_text(self) -> Iterator[tuple[bool, Chunk]]:
         tails = self._tail_shares()
@@ -73,7 +76,7 @@ class Split:
 def read_chunks(measured: Measured, data: DataConfig) -> Iterator[Chunk]:
     if measured.file.format == "text":
         return chunks_of(read_blocks(measured.file.path, data.encoding))
-    return chain.from_iterable(map(_record_chunks, _records(measured, data)))
+    return (chunk for record in _records(measured, data) for chunk in chunks_of([record]))
 
 
 def _hold_out_tail(chunks: Iterator[Chunk], kept: int, tail: int) -> Iterator[tuple[bool, Chunk]]:
@@ -91,13 +94,4 @@ def _hold_out_tail(chunks: Iterator[Chunk], kept: int, tail: int) -> Iterator[tu
 
 
 def _records(measured: Measured, data: DataConfig) -> Iterator[str]:
-    return filter(None, read_records(measured.file, data, note=lambda _: None))
-
-
-def _record_chunks(record: str) -> Iterator[Chunk]:
-    # Millions of short records should not each pay for a generator.
-    return iter([Chunk(record, True)]) if len(record) <= CHUNK_CHARS else chunks_of([record])
-
-
-def _hash(record: str) -> int:
-    return int.from_bytes(hashlib.blake2b(record.encode(), digest_size=8).digest())
+    return filter(str.strip, read_records(measured.file, data, note=lambda _: None))

@@ -93,7 +93,7 @@ class _Surveyor:
 
     def _records(self, file: TextFile) -> Iterator[str]:
         for record in read_records(file, self.data, self.notes.append):
-            if record:
+            if record.strip():
                 yield record
             else:
                 self.empty_rows += 1

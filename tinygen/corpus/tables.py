@@ -27,7 +27,7 @@ def read_column(
     path: Path, encoding: str, field: str, note: Callable[[str], None]
 ) -> Iterator[str]:
     csv.field_size_limit(max(MAX_RECORD_CHARS, csv.field_size_limit()))
-    lines = read_lines(path, encoding)
+    lines = (line + "\n" for line in read_lines(path, encoding))
     top = list(islice(lines, HEADER_LINES))
     header = _find_header(top, field, path)
     if header is None:
