@@ -1,5 +1,6 @@
 import gzip
 import json
+import random
 import zipfile
 
 import pytest
@@ -131,6 +132,12 @@ def test_another_field_can_be_chosen(folder):
 def test_broken_files_say_where_and_what(name, content, message, folder):
     with pytest.raises(TinygenError, match=message):
         read(name, content, folder)
+
+
+def test_a_stray_nul_does_not_make_text_binary(folder):
+    assert read("a.txt", f"{LONG}\0 and on", folder) == [f"{LONG}\0 and on"]
+    with pytest.raises(TinygenError, match="is binary"):
+        read("b.txt", random.Random(0).randbytes(4000), folder)
 
 
 def test_a_word_file_is_recognised():

@@ -28,6 +28,8 @@ SIGNATURES = (
     (rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd", "a compressed file", "Unpack it, or use gzip"),
     (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", "a picture", "Give a text file"),
 )
+NOT_IN_TEXT = "[\x00-\x07\x0e-\x1a]"
+MAX_STRAY_SHARE = 0.03  # exports leave the odd NUL; even compressed data is 8% of these
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
@@ -49,8 +51,10 @@ def why_not_text(path: Path, encoding: str) -> str | None:
     for signature, what, advice in SIGNATURES:
         if re.match(signature, head):
             return f"is {what}, not plain text. {advice}"
+    text = head.decode(encoding, errors="replace")
+    is_binary = len(re.findall(NOT_IN_TEXT, text)) > MAX_STRAY_SHARE * len(text) + 1
     # Marked UTF-16 is text, and must fail loudly in the reader, not be skipped in a folder.
-    if not head.startswith(UTF16_MARKS) and "\0" in head.decode(encoding, errors="replace"):
+    if is_binary and not head.startswith(UTF16_MARKS):
         return "is binary, not text. If it is UTF-16 text, set data.encoding: utf-16-le"
     return None
 
