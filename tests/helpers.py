@@ -106,3 +106,7 @@ def wait_until(condition, process):
         assert process.poll() is None, "the process ended early"
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -52,7 +52,7 @@ def test_every_mistake_is_reported_at_once(folder):
     }
     assert "model.heads" in lines["heads"]
     assert "model.seq_len" in lines["model.block_size"]
-    assert lines["model.layers"] == "should be a valid integer or auto, not 'true'"
+    assert lines["model.layers"] == "should be a valid integer, or auto, not 'true'"
 
 
 def test_yaml_does_not_guess_types(folder):

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import history, same_bits
+from helpers import contents, history, same_bits
 
 import tinygen
 from tinygen import files
@@ -72,12 +72,43 @@ def test_a_run_with_no_checkpoint_resumes_from_step_0(cli, config):
     assert history(run) == history(tinygen.train(config))
 
 
+def test_a_run_stripped_of_its_state_is_refused_and_left_alone(cli, config):
+    run = tinygen.train(config, EVERY_FIVE)
+    for state in run.path.glob("step-*/state"):
+        shutil.rmtree(state)
+    before = contents(run.path)
+    assert "They still sample" in cli("resume", "--set", "train.steps=40", code=1).err
+    assert contents(run.path) == before
+    cli("sample")
+
+
+def test_a_refused_resume_renames_nothing(cli, config):
+    run = tinygen.train(config, EVERY_FIVE)
+    halve(run.latest / "model.safetensors")
+    before = contents(run.path)
+    cli("resume", "--set", "train.steps=10", code=2)
+    assert contents(run.path) == before
+
+
+def test_an_interrupted_branch_is_no_run(config, monkeypatch):
+    def link_tokens_only(source, target):
+        if target.name != "tokens":
+            raise KeyboardInterrupt
+        link_folder(source, target)
+
+    run, link_folder = tinygen.train(config, EVERY_FIVE), files.link_folder
+    monkeypatch.setattr(files, "link_folder", link_tokens_only)
+    with pytest.raises(KeyboardInterrupt):
+        tinygen.resume(run.path / "step-000015")
+    assert tinygen.resume().path == run.path
+
+
 def test_a_folder_left_by_a_killed_start_is_reused(config, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("tinygen.storage.run.CONFIG_FILE", "/")  # so the last write of all fails
-        with pytest.raises(ValueError, match="empty name"):
+        patch.setattr("tinygen.storage.run.RunInfo", None)  # so the last write of all fails
+        with pytest.raises(TypeError):
             tinygen.train(config, out="run")
-    assert Path("run/tokens").is_dir()
+    assert Path("run/config.yaml").exists()
     assert tinygen.train(config, out="run", resume=True).finished
 
 
@@ -107,6 +138,8 @@ def test_a_newer_format_is_refused_by_name(cli, config, name):
     for command in (["resume", run.path], ["train", config, "--resume"], ["resume"], ["sample"]):
         assert "format version 99" in cli(*command, code=1).err
     assert [path.name for path in run.path.glob("step-*")] == ["step-000005"]
+    tinygen.train(config, {"name": "other"})
+    assert "other" in cli("runs").out
 
 
 def test_a_full_disk_is_a_clear_error_and_loses_nothing(cli, config, monkeypatch):

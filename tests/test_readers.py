@@ -1,6 +1,7 @@
 import gzip
 import json
 import random
+import re
 import zipfile
 
 import pytest
@@ -67,6 +68,8 @@ def test_the_same_five_records(name):
         ("tabs.tsv", 'id\ttext\n1\tPale ale, dry hopped\n2\t"A stout with\ntwo lines"\n'
          '3\tShe said "one more"\n4\tNA\n5\t007'),
         ("spaced.csv", CSV.replace("id,", "id, ").replace(',"', ', "').replace(",NA", ", NA")),
+        ("pipes.csv", CSV.replace("id,", "id|").replace(',"', '|"').replace(",N", "|N")
+         .replace(",0", "|0")),
         ("hint.csv", "sep=,\n" + CSV),
         ("old-mac.csv", CSV.replace("\n", "\r")),
         ("blank.csv", "\n,\n" + CSV + "\n,\n6,\n7,  \n"),
@@ -84,6 +87,16 @@ def test_the_same_five_records(name):
 )  # fmt: skip
 def test_tables_as_people_save_them(name, content, folder):
     assert read(name, content, folder) == FIVE
+
+
+def test_a_tab_separated_cell_may_open_with_dialogue(folder):
+    cells = [LONG, '"Hello," said he.', "after"]
+    assert read("a.tsv", "id\ttext\n" + "".join(f"1\t{c}\n" for c in cells), folder) == cells
+
+
+def test_utf16_is_not_misread_as_a_single_byte_encoding():
+    with pytest.raises(TinygenError, match="utf-16"):
+        corpus_of(INPUTS / "poem-utf16.txt", data__encoding="cp1252")
 
 
 def test_empty_rows_are_counted(folder, caplog):
@@ -156,7 +169,15 @@ def test_a_record_past_the_limit_is_refused_but_running_text_has_none(folder, mo
     assert read("a.txt", text, folder) == [text]
 
 
-@pytest.mark.parametrize(("line", "is_list"), [("name{}\n", True), ("verse {},\n", False)])
-def test_a_list_is_pointed_at_lines(line, is_list, folder, caplog):
+@pytest.mark.parametrize(
+    ("line", "hints"),
+    [
+        ("name{}\n", ["lines"]),
+        ("{},a cell,another\n", ["csv"]),
+        ('{{"text": "{}"}}\n', ["jsonl"]),
+        ("    a verse, number {}\nand its answer,\n\n", []),
+    ],
+)
+def test_records_read_as_running_text_get_a_hint(line, hints, folder, caplog):
     read("a.txt", "".join(map(line.format, range(50))), folder)
-    assert ("data.format: lines" in caplog.text) == is_list
+    assert re.findall(r"data.format: (\w+)", caplog.text) == hints

@@ -4,19 +4,24 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import history, in_new_process, largest_difference, prose, same_bits, write_config
+from helpers import (
+    contents,
+    history,
+    in_new_process,
+    largest_difference,
+    prose,
+    same_bits,
+    write_config,
+)
 
 import tinygen
+from tinygen.config.loading import validate
 from tinygen.errors import TinygenError, UsageError
 from tinygen.storage.run import Run
 
 
 def names(run):
     return [checkpoint.path.name for checkpoint in reversed(run.checkpoints())]
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize(("arch", "optimizer"), [("modern", "muon"), ("gpt2", "adamw")])
@@ -82,7 +87,9 @@ def test_a_copied_project_resumes_but_another_file_of_that_name_is_refused(confi
         (folder / name / "book.txt").write_text(text)
     with pytest.raises(UsageError, match=r"data\.source"):
         tinygen.train("other/book.txt", resume=True)
-    assert tinygen.train("copy/book.txt", resume=True).finished
+    run = tinygen.train("copy/book.txt", resume=True)
+    assert run.finished
+    assert run.config.data.source == (str(folder / "copy/book.txt"),)
 
 
 def test_an_edited_corpus_changes_a_new_run_but_not_a_resumed_one(config, folder, caplog):
@@ -132,10 +139,8 @@ def test_what_may_change_is_reported_and_recorded(cli, config):
 
 def test_a_run_from_a_gpu_resumes_where_there_is_none(config, caplog, monkeypatch):
     run = tinygen.train(config, {"train.device": "auto"}, stop_at=5)
-    stored = run.path / "config.yaml"
-    stored.write_text(
-        stored.read_text().replace("device: cpu", "device: cuda").replace("fp32", "bf16")
-    )
+    on_a_gpu = validate(run.info.settings | {"train.device": "cuda", "train.precision": "bf16"}, "")
+    run.record(on_a_gpu, run.info.asked, processes=1)
     for backend in (torch.cuda, torch.backends.mps):
         monkeypatch.setattr(backend, "is_available", lambda: False)
     assert tinygen.resume().finished
@@ -188,6 +193,40 @@ def test_an_older_checkpoint_branches_into_a_new_run(cli, config):
     assert contents(run.path) == before
     assert same_bits(branch.latest, run.latest)
     assert history(branch) == history(run)
+
+
+def test_a_branch_goes_on_with_its_checkpoints_settings_unless_told_otherwise(config):
+    unbroken, run = tinygen.train(config), tinygen.train(config, stop_at=5)
+    (run.latest / "keep").touch()
+    tinygen.resume(run, {"train.muon_lr": 0.05, "train.steps": 30})
+    branch = tinygen.resume(run.path / "step-000005")
+    assert same_bits(branch.latest, unbroken.latest)
+    assert tinygen.resume(branch, {"train.steps": 30}).step == 30
+    assert tinygen.resume(run.path / "step-000005", {"train.steps": 30}).step == 30
+
+
+def test_edits_to_the_runs_own_config_are_changes_like_any_other(cli, config):
+    run = tinygen.train(config, {"model.arch": "gpt2"}, stop_at=5)
+    stored = run.path / "config.yaml"
+    original = stored.read_text()
+    stored.write_text(original.replace("heads: 4", "heads: 2"))
+    assert "model.heads: the run has 4, and you gave 2" in cli("resume", code=2).err
+    stored.write_text(original.replace("  steps: 20", "  steps: 25"))
+    assert "train.steps from 20 to 25" in cli("resume").err
+    assert run.step == 25
+
+
+def test_a_short_extension_still_decays(config):
+    run = tinygen.train(config, {"train.optimizer": "adamw", "train.steps": 100})
+    rates = [row.lr for row in tinygen.resume(run, {"train.steps": 108}).metrics][100:]
+    assert rates[-1] < max(rates) / 5
+
+
+def test_a_resume_with_nothing_to_do_records_nothing(config):
+    run = tinygen.train(config)
+    before = contents(run.path)
+    tinygen.resume(run, {"train.lr": 0.5})
+    assert contents(run.path) == before
 
 
 def test_the_latest_checkpoint_resumes_in_place(config):

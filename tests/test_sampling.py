@@ -1,6 +1,7 @@
 import json
 import re
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from tinygen.inference import text_model
 from tinygen.inference.decoding import decode
 from tinygen.inference.prompts import Prompt, prepare_prompt
 from tinygen.inference.sampling import Sampler
+from tinygen.storage.hugging_face import SampleRules
 
 SCRIPTS = (INPUTS / "scripts.txt").read_text("utf-8")
 SENTENCE = r"(this is|here is|there goes) a \w+ \w+ that \w+ the \w+\."
@@ -94,11 +96,19 @@ def test_samples_differ_from_each_other_and_not_with_the_batch(model, monkeypatc
     assert model.generate_many(prompts, seed=3, max_tokens=60) == together
 
 
-def test_streaming_gives_the_same_text_in_pieces(model):
+def test_streaming_gives_the_same_text_in_whole_characters(model):
+    anything = replace(model, rules=SampleRules([model.tokenizer.separator], 200))
     options = {"seed": 0, "temperature": 5}  # hot enough to draw fragments of characters
-    pieces = list(model.stream(SCRIPTS, **options))
+    pieces = list(anything.stream(SCRIPTS, **options))
     assert len(pieces) > 50
-    assert "".join(pieces) == model.generate(SCRIPTS, **options)
+    assert not "".join(pieces).isascii()
+    assert "".join(pieces) == anything.generate(SCRIPTS, **options)
+
+
+def test_what_the_corpus_lacks_is_named_in_a_prompt_and_never_drawn(model, caplog):
+    text = model.generate("this is Z猫", temperature=100, seed=0)
+    assert set(text) <= set(prose(600))
+    assert "may be poor: 'Z', '猫'\n" in caplog.text
 
 
 def test_running_text_gets_all_of_its_tokens_and_no_marker(model):
@@ -117,7 +127,7 @@ def test_a_trailing_space_is_healed(model):
 @pytest.mark.parametrize("prompt", [" ", "\n", "a\t", "a   ", "猫\u3000", "\ufffd "])
 def test_healing_never_changes_the_prompt(model, prompt):
     tokenizer = model.tokenizer
-    prepared = prepare_prompt(prompt, tokenizer, 32)
+    prepared = prepare_prompt(prompt, tokenizer, 32, set(model.rules.never))
     for first in prepared.first_choices or [tokenizer.vocab["a"]]:
         text = tokenizer.decode([*prepared.ids, first])
         assert text[: prepared.known_chars].endswith(prompt)
@@ -184,6 +194,12 @@ def test_stdin_as_a_prompt_on_an_ascii_console(text_run):
     command = ("sample", text_run.path, "--prompt-file", "-")
     done = in_new_process(*command, stdin="猫 is".encode(), PYTHONIOENCODING="ascii")
     assert done.stdout.startswith(b"\\u732b is")
+
+
+def test_a_pipe_gets_utf8_whatever_the_locale(text_run):
+    command = ("sample", text_run.path, "--interactive")
+    legacy = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert in_new_process(*command, stdin="猫".encode(), **legacy).stdout.decode().startswith("猫")
 
 
 def test_interactive_answers_each_line(text_run):

@@ -39,6 +39,14 @@ def test_a_folder_is_read_in_order_without_hidden_or_binary_files(folder, caplog
     assert "Skipped 3 items" in caplog.text
 
 
+def test_an_empty_folder_among_other_sources_is_skipped(folder):
+    lay_out("a.txt")
+    (folder / "empty").mkdir()
+    assert names_read(["a.txt", "empty"]) == ["a.txt"]
+    with pytest.raises(TinygenError, match="No text files"):
+        corpus_of(["a.txt", "*.mistyped"])
+
+
 def test_globs_and_lists():
     lay_out("x [1]/a.txt", "x [1]/sub/b.txt", "x [1]/c.md", "y[2].txt")
     assert len(names_read("x [1]/*.txt")) == 1
@@ -49,7 +57,9 @@ def test_globs_and_lists():
 @pytest.mark.parametrize("source", [".", "**/*", "**"])
 def test_runs_caches_and_configs_are_never_training_text(config, source):
     tinygen.train(config)
-    tinygen.train(config, out="elsewhere")
+    run = tinygen.train(config, out="elsewhere")
+    Path("saved.json").write_text(run.corpus.tokenizer.to_json(), "utf-8")
+    lay_out("node_modules/a/index.js", "env/pyvenv.cfg")
     assert documents(corpus_of(source, data__val_fraction=0)) == [prose(600)]
 
 
@@ -101,9 +111,11 @@ def server(monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             requests.append(self.path)
-            body = gzip.compress(TEXT) if self.path.endswith(".gz") else TEXT
+            body = gzip.compress(TEXT) if "gz" in self.path else TEXT
             self.send_response(404 if self.path == "/missing" else 200)
             self.send_header("Content-Type", "text/html" if self.path == "/page" else "text/plain")
+            if "gzip" in self.path:
+                self.send_header("Content-Encoding", "gzip")
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             self.wfile.write(body[:100] if self.path == "/cut" else body)
@@ -132,9 +144,9 @@ def test_a_url_is_downloaded_once_into_data(server, folder):
 
 def test_urls_with_one_file_name_stay_apart_and_may_be_compressed(server):
     address, requests = server
-    for path in ("/a/input.txt.gz", "/b/input.txt.gz"):
+    for path in ("/a/input.txt.gz", "/gzip/input.txt.gz", "/gzip/input.txt"):
         assert documents(corpus_of(address + path, data__val_fraction=0)) == [TEXT.decode()]
-    assert len(requests) == 2
+    assert len(requests) == 3
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,11 @@ def test_eval_reads_other_text(cli, text_run, records_run, folder):
         result = json.loads(cli("eval", run.path, "--data", "other.txt", "--json").out)
         assert result["bits_per_byte"] == tinygen.load(run).score(given).bits_per_byte < 1
         assert result["perplexity"] == pytest.approx(math.exp(result["loss"]))
+    both = cli(
+        "eval", text_run.path, "--data", "other.txt", "--data", INPUTS / "poem.txt", "--json"
+    )
+    poem = (INPUTS / "poem.txt").read_text("utf-8")
+    assert json.loads(both.out)["loss"] == tinygen.load(text_run).score([text, poem]).loss
     assert "no text" in cli("eval", text_run.path, "--data", INPUTS / "empty.txt", code=1).err
 
 
@@ -131,7 +136,9 @@ def test_the_stored_config_is_resolved_and_trains_the_same_run_again(config):
 def test_minutes_become_steps_once(config):
     run = tinygen.train(config, {"train.minutes": 0.02}, stop_at=1)
     steps = run.config.train.steps
-    assert run.config.train.minutes == 0.02
+    assert load_config(run.path / "config.yaml").train.steps == steps
+    with pytest.raises(TinygenError, match=r"the run has 0.02, and you gave 1"):
+        tinygen.resume(run, {"train.minutes": 1})
     assert tinygen.train(config, {"train.minutes": 0.02}, resume=True).step == steps
 
 
@@ -185,6 +192,16 @@ def test_muon_keeps_directions_and_evens_out_their_sizes(size):
     assert torch.equal(orthogonalise(torch.zeros(size)), torch.zeros(size))
 
 
+def test_a_narrow_model_is_not_made_deep_to_compensate(config):
+    assert plan_of("book.txt", model__width=8).shape.layers == 2
+
+
+def test_a_saved_word_tokenizer_trains(cli, config):
+    cli("tokenize", config, "--set", "tokenizer.kind=word", "--out", "words.json")
+    run = tinygen.train(config, {"tokenizer.path": "words.json"}, stop_at=5)
+    assert tinygen.resume(run).config.tokenizer.vocab_size < 257
+
+
 def test_auto_fits_the_records_and_any_head_count(folder):
     (folder / "a.txt").write_text("ab\n" * 99 + "x" * 70)
     plan = plan_of("a.txt", data__format="lines", data__val_fraction=0, model__heads=7)
@@ -192,15 +209,16 @@ def test_auto_fits_the_records_and_any_head_count(folder):
     assert plan.shape.width % 14 == 0
 
 
-def test_a_huge_rate_stops_with_advice_and_the_last_good_checkpoint_stands(cli, config):
-    run = tinygen.train(config, {"train.save_every": 1}, stop_at=10)
-    message = cli("resume", "--set", "train.lr=1e3", code=1).err
+@pytest.mark.parametrize("key", ["train.lr", "train.muon_lr"])
+def test_a_huge_rate_stops_with_advice_and_the_last_good_checkpoint_stands(cli, config, key):
+    run = tinygen.train(config, {"train.save_every": 1, key: 0.01}, stop_at=10)
+    message = cli("resume", "--set", f"{key}=1e3", code=1).err
     assert "diverged" in message
     assert "step 10, stands" in message
-    assert "Lower train.lr" in message
+    assert f"{key} (now 1000)" in message
     assert (run.step, len(list(run.metrics))) == (10, 10)
-    cli("resume", "--set", "train.lr=0.008")
-    assert same_bits(run.latest, tinygen.train(config, {"train.lr": 0.008}).latest)
+    cli("resume", "--set", f"{key}=0.01")
+    assert same_bits(run.latest, tinygen.train(config, {key: 0.01}).latest)
 
 
 def test_weights_that_are_not_finite_are_never_saved(config, monkeypatch):

@@ -8,7 +8,7 @@ from helpers import INPUTS, documents, random_decoder
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tinygen
-from tinygen.storage.hugging_face import Ending, model_files, read_model
+from tinygen.storage.hugging_face import SampleRules, model_files, read_model
 
 TEXTS = [
     "this is a",
@@ -48,7 +48,7 @@ def test_same_logits_and_greedy_text_when_trained(any_run):
 def test_same_logits_with_random_weights(arch, heads, text_run, folder):
     tokenizer = text_run.corpus.tokenizer
     ours = random_decoder(arch, tokenizer.vocab_size, heads=heads)
-    for name, data in model_files(ours, tokenizer, Ending(True, 200)).items():
+    for name, data in model_files(ours, tokenizer, SampleRules([], 200)).items():
         (folder / name).write_bytes(data)
     ids = torch.randint(tokenizer.vocab_size, (2, 16))
     assert (ours(ids) - load_theirs(folder)(ids).logits).abs().max() < 1e-4

@@ -67,8 +67,7 @@ def resume(
 ) -> Run:
     """Continue a run, by default the newest. From an older checkpoint, branch into a new run."""
     target = catalogue.locate(_path(run))
-    owner = catalogue.run_of(target)
-    written = loading.checked_overrides(owner.config, overrides or {}) if owner else {}
+    written = loading.checked_overrides(overrides or {})
 
     from tinygen.training.launch import launch
     from tinygen.training.resuming import reopened_run
@@ -117,8 +116,8 @@ def _load(target: Run | Checkpoint, device: Device | None) -> "TextModel":
 
     for checkpoint in catalogue.sound_checkpoints(target):
         with suppress(FileNotFoundError):  # pruned just now, by a trainer with a better one
-            decoder, tokenizer, ending = read_model(checkpoint.path)
-            return TextModel(decoder.to(pick_device(device)).eval(), tokenizer, ending)
+            decoder, tokenizer, rules = read_model(checkpoint.path)
+            return TextModel(decoder.to(pick_device(device)).eval(), tokenizer, rules)
     raise TinygenError(
         f"{target.path} has no sound checkpoint yet. Wait if it is training; "
         "otherwise `tinygen resume` goes on with it."

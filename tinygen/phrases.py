@@ -1,5 +1,6 @@
 """Quantities and paths as messages say them."""
 
+import math
 import os
 import shlex
 import subprocess
@@ -19,7 +20,7 @@ def size(byte_count: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
+    minutes, seconds = divmod(math.ceil(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     if hours:
         return f"{hours}h {minutes:02}m"

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from tqdm import tqdm
 
@@ -19,6 +19,11 @@ def set_up() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # an ASCII console must not end a run
             stream.reconfigure(errors="backslashreplace")
+    for stream in (sys.stdin, sys.stdout):
+        # Windows gives pipes and files a legacy code page, which holds few of the world's scripts.
+        is_piped = isinstance(stream, io.TextIOWrapper) and not stream.isatty()
+        if is_piped and "PYTHONIOENCODING" not in os.environ:
+            cast(io.TextIOWrapper, stream).reconfigure(encoding="utf-8", errors="backslashreplace")
     logger = logging.getLogger("tinygen")
     logger.handlers = [_Notices()]
     logger.setLevel(logging.INFO if is_leader() else logging.ERROR)

@@ -16,7 +16,7 @@ def init(
     corpus: Annotated[
         str | None,
         typer.Argument(
-            metavar="[CORPUS]",
+            metavar="CORPUS",
             help="A file, folder, glob or URL. Default: the built-in Python reference.",
             show_default=False,
         ),

@@ -8,7 +8,7 @@ import typer
 ConfigOrCorpus = Annotated[
     list[str],
     typer.Argument(
-        metavar="CONFIG|CORPUS...",
+        metavar="CONFIG|CORPUS",
         help="A YAML config; or files, folders, globs or URLs to train on.",
         show_default=False,
     ),
@@ -16,7 +16,7 @@ ConfigOrCorpus = Annotated[
 Model = Annotated[
     Path | None,
     typer.Argument(
-        metavar="[MODEL]",
+        metavar="MODEL",
         help="A run (its best checkpoint) or a checkpoint. Default: the newest run.",
         show_default=False,
     ),

@@ -1,6 +1,7 @@
 """`tinygen sample`."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -123,7 +124,12 @@ def _read_prompt(name: str) -> str:
 
 def _ask() -> str | None:
     """The next prompt, or None after Ctrl-D."""
-    if sys.stdin.isatty():
-        sys.stderr.write("prompt> ")
-        sys.stderr.flush()
+    if sys.stdin.isatty() and sys.stdout.isatty():
+        with suppress(ImportError):  # Windows has line editing without it
+            import readline  # noqa: F401
+        try:
+            return input("prompt> ")
+        except EOFError:
+            console.say()
+            return None
     return line.removesuffix("\n") if (line := sys.stdin.readline()) else None

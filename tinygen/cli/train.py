@@ -51,7 +51,7 @@ def resume(
     run: Annotated[
         Path | None,
         typer.Argument(
-            metavar="[RUN|CHECKPOINT]",
+            metavar="RUN|CHECKPOINT",
             help="Default: the newest run. An older checkpoint branches into a new run.",
             show_default=False,
         ),
@@ -85,7 +85,7 @@ def _show(training: Callable[["Watcher"], "Run"], as_json: bool) -> None:
         _report(interruption.run, as_json)
         raise typer.Exit(128 + interruption.signal_number) from None
     except KeyboardInterrupt:
-        console.say("Stopped. Whatever was saved stands: add --resume to go on from there.")
+        console.say("Stopped. Whatever was saved stands: `tinygen resume` goes on from there.")
         raise typer.Exit(130) from None
     _report(run, as_json)
 

@@ -48,10 +48,10 @@ def load_config(given: ConfigLike, overrides: Mapping[str, Any] | None = None) -
     return validate(settings, origin, also=clash)
 
 
-def checked_overrides(config: Config, overrides: Mapping[str, Any]) -> Settings:
-    """The overrides alone, as the values that they come to in `config`."""
+def checked_overrides(overrides: Mapping[str, Any]) -> Settings:
+    """The overrides alone, each as the value that it would have in a config."""
     changes = anchor_paths(flatten(overrides), Path.cwd())
-    checked = settings_of(validate(settings_of(config) | changes, "the settings"))
+    checked = settings_of(validate({"data.source": "any"} | changes, "the settings"))
     return {key: checked[key] for key in changes if key in checked}
 
 
@@ -121,15 +121,15 @@ def flatten(tree: Mapping[str, Any]) -> Settings:
 
 
 def nest(settings: Settings) -> dict[str, Any]:
-    tree: dict[str, Any] = {"data": {}}
-    loose = {}
+    tree: dict[str, Any] = {}
     for key, value in settings.items():
         section, _, name = str(key).partition(".")
-        if section in SECTIONS and name:
+        if section not in SECTIONS or not name:
+            tree[key] = value
+        elif section not in settings:  # else it is malformed, which is the error to report
             tree.setdefault(section, {})[name] = value
-        else:
-            loose[key] = value
-    return loose | tree | loose  # loose keys come first, and a malformed section shows as such
+    tree.setdefault("data", {})  # so that what is missing is data.source
+    return tree
 
 
 def anchor_paths(settings: Settings, folder: Path) -> Settings:

@@ -57,11 +57,13 @@ def _problem(key: str, detail: ErrorDetails, known: dict[str, bool]) -> str:
             return f"should hold indented keys ({_children(key, list(known))}), not {given}"
         case "tuple_type":
             return f"should be text or a list of texts, not {given}"
+        case "string_unicode":
+            return f"{given} is not valid Unicode; if it is a file's name, rename the file"
         case "value_error":
             return str(detail["ctx"]["error"])
     expected = detail["msg"].removeprefix("Input ").partition(", unable")[0].partition(", got")[0]
     takes_auto = known.get(key) and "than" not in detail["type"]
-    return f"{expected}{' or auto' if takes_auto else ''}, not {given}"
+    return f"{expected}{', or auto' if takes_auto else ''}, not {given}"
 
 
 def _suggestion(key: str, known: list[str]) -> str:

@@ -91,13 +91,14 @@ class DataConfig(Section):
 
 class TokenizerConfig(Section):
     kind: Literal["bpe", "char", "word"] = "bpe"
-    vocab_size: Auto[Annotated[Whole, Field(ge=3, le=1_000_000)]] = None
     path: Text | None = None
+    vocab_size: Auto[Annotated[Whole, Field(ge=3, le=1_000_000)]] = None
 
     @field_validator("vocab_size")
     @classmethod
     def _holds_every_byte(cls, size: int | None, info: ValidationInfo) -> int | None:
-        if size and size < BYTE_LEVEL_VOCAB_SIZE and info.data.get("kind") in ("bpe", "char"):
+        is_byte_level = info.data.get("kind") in ("bpe", "char") and not info.data.get("path")
+        if size and size < BYTE_LEVEL_VOCAB_SIZE and is_byte_level:
             raise ValueError(f"{size} cannot hold every byte; use {BYTE_LEVEL_VOCAB_SIZE} or more")
         return size
 

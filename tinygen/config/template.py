@@ -9,6 +9,7 @@ data:
   # A file, folder, glob or URL, or a list of them. Relative to this file.
   {source}
   format: auto      # by extension; or text, lines (one record a line), csv, jsonl
+  field: text       # for csv and jsonl: the column or key that holds the text
 tokenizer:
   kind: bpe         # or char, word
 model:

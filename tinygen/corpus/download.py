@@ -1,8 +1,10 @@
 """Fetches a corpus once, and never leaves half of one."""
 
+import gzip
 import hashlib
 import re
 import string
+import zlib
 from pathlib import Path, PurePosixPath
 from urllib.parse import quote, unquote, urlsplit
 
@@ -26,7 +28,7 @@ def download(url: str, folder: Path, sha256: str | None, progress: Progress) -> 
     path = download_path(url, folder)
     if not path.exists():
         with files.staged(path) as draft:
-            _fetch(url, draft, progress)
+            _fetch(url, draft, path.suffix.lower() == ".gz", progress)
             check_sha256(draft, sha256, url, "Nothing was kept.")
     else:
         check_sha256(path, sha256, str(path), "Delete it to download it again.")
@@ -41,7 +43,7 @@ def check_sha256(path: Path, expected: str | None, name: str, advice: str = "") 
         )
 
 
-def _fetch(url: str, path: Path, progress: Progress) -> None:
+def _fetch(url: str, path: Path, keep_packed: bool, progress: Progress) -> None:
     from http.client import HTTPException
     from urllib.request import Request, urlopen
 
@@ -52,11 +54,14 @@ def _fetch(url: str, path: Path, progress: Progress) -> None:
             )
             with urlopen(request, timeout=TIMEOUT_SECONDS) as response:
                 _refuse_web_page(url, response.headers.get_content_type())
-                total = response.length
-                while block := response.read(1 << 18):
+                # Object stores send what was uploaded compressed, whatever the client accepts.
+                packed = response.headers["Content-Encoding"] == "gzip" and not keep_packed
+                body = gzip.GzipFile(fileobj=response) if packed else response
+                total = None if packed else response.length
+                while block := body.read(1 << 18):
                     file.write(block)
                     progress("Downloading", file.tell(), total)
-        except (OSError, HTTPException, ValueError) as error:
+        except (OSError, HTTPException, ValueError, EOFError, zlib.error) as error:
             raise TinygenError(
                 f"Could not download {url}: {getattr(error, 'reason', error)}. "
                 "Check the address and your connection, or save the file and give its path."

@@ -28,6 +28,9 @@ SIGNATURES = (
     (rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd", "a compressed file", "Unpack it, or use gzip"),
     (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", "a picture", "Give a text file"),
 )
+CONFIG_PATTERN = rb"(?ms)^(\xef\xbb\xbf)?data:.*\bsource:"
+TOKENIZER_PATTERN = rb'(?s)\A\{\s*"version".*"added_tokens"'
+OUR_FILES = {".yaml": CONFIG_PATTERN, ".yml": CONFIG_PATTERN, ".json": TOKENIZER_PATTERN}
 NOT_IN_TEXT = "[\x00-\x07\x0e-\x1a]"
 MAX_STRAY_SHARE = 0.03  # exports leave the odd NUL; even compressed data is 8% of these
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -54,8 +57,8 @@ def why_not_text(path: Path, encoding: str) -> str | None:
     text = head.decode(encoding, errors="replace")
     is_binary = len(re.findall(NOT_IN_TEXT, text)) > MAX_STRAY_SHARE * len(text) + 1
     # Marked UTF-16 is text, and must fail loudly in the reader, not be skipped in a folder.
-    if is_binary and not head.startswith(UTF16_MARKS):
-        return "is binary, not text. If it is UTF-16 text, set data.encoding: utf-16-le"
+    if is_binary and not (head.startswith(UTF16_MARKS) and encoding == "utf-8-sig"):
+        return "is binary, not text. If it is UTF-16 text, set data.encoding to utf-16 or utf-16-le"
     return None
 
 
@@ -64,8 +67,13 @@ def is_tinygen_folder(folder: Path) -> bool:
     return (folder / "tokens" / "corpus.json").exists() or (folder / "tinygen.json").exists()
 
 
-def is_tinygen_config(path: Path) -> bool:
-    if path.suffix.lower() not in (".yaml", ".yml"):
+def holds_dependencies(folder: Path) -> bool:
+    return folder.name == "node_modules" or (folder / "pyvenv.cfg").exists()
+
+
+def is_tinygen_file(path: Path) -> bool:
+    """A config or a saved tokenizer."""
+    if not (pattern := OUR_FILES.get(path.suffix.lower())):
         return False
     with path.open("rb") as file:
-        return bool(re.search(rb"(?ms)^(\xef\xbb\xbf)?data:.*\bsource:", file.read(HEAD_BYTES)))
+        return bool(re.search(pattern, file.read(HEAD_BYTES)))

@@ -29,7 +29,7 @@ PROGRESS_CHARS = 1 << 18
 
 
 def prepare(config: Config, progress: Progress = silent) -> Corpus:
-    sources = find_sources(config.data, progress, ignore=config.tokenizer.path)
+    sources = find_sources(config.data, progress)
     sources.report_skipped()
     digest = sources.digest()
     entry = CACHE.resolve() / _cache_key(config, digest)
@@ -99,6 +99,7 @@ def _build(folder: Path, config: Config, sources: Sources, digest: str, progress
         val_bytes=val.text_bytes,
         fingerprint=found.fingerprint,
         source_digest=digest,
+        unseen_tokens=(~train.seen).nonzero()[0].tolist(),
         notes=found.notes + _split_notes(split, val.text_bytes),
         checksums=files.checksums(folder),
     )

@@ -22,6 +22,7 @@ class Summary(BaseModel):
     val_bytes: int
     fingerprint: str  # of the text as read
     source_digest: str  # of the files as stored
+    unseen_tokens: list[int]  # in the vocabulary, but nowhere in the training split
     notes: list[str]
     checksums: dict[str, str]
 

@@ -57,8 +57,8 @@ def _as_text(value: object, where: str) -> str:
         return ""
     if not isinstance(value, str):
         raise TinygenError(
-            f"{where}: found a {type(value).__name__} where text should be. Give one object "
-            "a line, and set data.field to a key that holds a string."
+            f"{where}: found a {type(value).__name__} where text should be. Each line must be "
+            "an object with a string under data.field; flatten lists and nested objects first."
         )
     if HALF_CHARACTER.search(value):
         raise TinygenError(f"{where}: a \\ud800-\\udfff escape is half of a character. Remove it.")

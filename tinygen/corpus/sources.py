@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from tinygen import files, phrases
@@ -54,18 +55,17 @@ class Sources:
 
     def report_skipped(self) -> None:
         if self.skipped:
-            names = phrases.listing([path.name for path in self.skipped])
+            names = phrases.listing([phrases.path(path) for path in self.skipped])
             entries = phrases.count(len(self.skipped), "item")
             log.warning(f"Skipped {entries} (hidden, not text, or not corpus): {names}")
 
 
-def find_sources(data: DataConfig, progress: Progress, ignore: str | None = None) -> Sources:
-    """`ignore` is a file that is never corpus, though it may lie in a corpus's folder."""
+def find_sources(data: DataConfig, progress: Progress) -> Sources:
     if data.sha256 and (len(data.source) > 1 or _is_collection(data.source[0])):
         raise UsageError(
             "data.sha256 checks one file or URL, but data.source names more. Remove it."
         )
-    finder = _Finder(data, progress, ignore)
+    finder = _Finder(data, progress)
     train = finder.find(data.source, "data.source", data.sha256)
     val = finder.find(data.val_source, "data.val_source", None)
     _refuse_mixture(train + val)
@@ -83,27 +83,32 @@ def corpus_name(source: str) -> str:
 
 
 class _Finder:
-    def __init__(self, data: DataConfig, progress: Progress, ignore: str | None) -> None:
+    def __init__(self, data: DataConfig, progress: Progress) -> None:
         self.data = data
         self.progress = progress
-        self.ignore = ignore
         self.skipped: dict[Path, None] = {}  # an ordered set
 
     def find(self, sources: Sequence[str], key: str, sha256: str | None) -> list[TextFile]:
-        paths = [path for source in sources for path in self._expand(source, key, sha256)]
+        paths: list[Path] = []
+        barren = []
+        for source in sources:
+            paths += (found := self._expand(source, key, sha256))
+            barren += [] if found else [Path(source)]
+        # A shell's * names empty folders too, but a pattern that matches nothing is a mistake.
+        if mistaken := [source for source in barren if not (paths and source.is_dir())]:
+            skipped = phrases.listing([phrases.path(path) for path in self.skipped])
+            raise TinygenError(
+                f"No text files in {mistaken[0]}{f' (skipped: {skipped})' if skipped else ''}. "
+                f"Point {key} at plain text, CSV or JSON Lines."
+            )
+        self.skipped |= dict.fromkeys(barren)
         return [
             TextFile(path, self.data.format or _format_of(path)) for path in dict.fromkeys(paths)
         ]
 
     def _expand(self, source: str, key: str, sha256: str | None) -> list[Path]:
         if _is_collection(source):
-            if found := self._of_the_chosen_format(list(self._collect(Path(source)))):
-                return found
-            skipped = phrases.listing([path.name for path in self.skipped])
-            raise TinygenError(
-                f"No text files in {source}{f' (skipped: {skipped})' if skipped else ''}. "
-                f"Point {key} at plain text, CSV or JSON Lines."
-            )
+            return self._of_the_chosen_format(list(self._collect(Path(source))))
         path = self._single_file(source, key, sha256)
         if reason := file_types.why_not_text(path, self.data.encoding):
             raise TinygenError(f"{path} {reason}.")
@@ -125,12 +130,14 @@ class _Finder:
     def _collect(self, path: Path) -> Iterator[Path]:
         root, pattern = _split_glob(path)
         seen = {root.resolve()}
-        # Unlike Path.glob, this leaves hidden files out, as a shell does.
-        matches = glob.glob(pattern or "*", root_dir=root, recursive=True)  # noqa: PTH207
-        for entry in _in_order([root / m for m in matches] if pattern else [*root.iterdir()]):
-            if not any(
-                file_types.is_tinygen_folder(root / p) for p in entry.relative_to(root).parents
-            ):
+        if pattern:  # unlike Path.glob, this leaves hidden files out, as a shell does
+            matches = [root / m for m in glob.glob(pattern, root_dir=root, recursive=True)]  # noqa: PTH207
+        else:
+            matches = list(root.iterdir())
+        is_wanted = cache(self._is_wanted)
+        for entry in _in_order(matches):
+            folders = (folder for folder in entry.parents if root in folder.parents)
+            if all(map(is_wanted, folders)) and not file_types.is_tinygen_folder(root):
                 yield from self._walk(entry, seen)
 
     def _walk(self, entry: Path, seen: set[Path]) -> Iterator[Path]:
@@ -144,12 +151,12 @@ class _Finder:
                 yield from self._walk(child, seen)
 
     def _is_wanted(self, entry: Path) -> bool:
-        if entry.name.startswith(".") or str(entry) == self.ignore:
+        if entry.name.startswith("."):
             return False
         if entry.is_dir():
-            return not (file_types.is_tinygen_folder(entry) or (entry / "pyvenv.cfg").exists())
+            return not (file_types.is_tinygen_folder(entry) or file_types.holds_dependencies(entry))
         is_text = file_types.why_not_text(entry, self.data.encoding) is None
-        return is_text and not file_types.is_tinygen_config(entry)
+        return is_text and not file_types.is_tinygen_file(entry)
 
     def _of_the_chosen_format(self, paths: list[Path]) -> list[Path]:
         """`format: csv` on a folder means its tables, and not the README beside them."""
@@ -187,6 +194,7 @@ def _refuse_mixture(found: list[TextFile]) -> None:
     table = next((file for file in found if file.format != "text"), None)
     if text and table:
         raise UsageError(
-            f"The corpus mixes running text ({text.path}) with records ({table.path}). Set "
-            f"data.format to {table.format} for the records, or to text to read all as it stands."
+            f"The corpus mixes running text ({text.path}) with records ({table.path}). For the "
+            f"records, set data.format: {table.format}. For the text, give a glob such as "
+            "'FOLDER/*.txt', or set data.format: text to read every file as it stands."
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from tinygen import phrases
 from tinygen.config.schema import DataConfig
+from tinygen.corpus.hints import format_hint
 from tinygen.corpus.progress import Progress
 from tinygen.corpus.records import read_records
 from tinygen.corpus.sources import Sources, TextFile
@@ -48,11 +49,10 @@ def survey(sources: Sources, data: DataConfig, progress: Progress) -> Survey:
         )
     if surveyor.empty_rows:
         notes.append(f"Skipped {phrases.count(surveyor.empty_rows, 'empty row')}.")
-    if train and not (data.format or sources.records) and _looks_like_a_list(train, data):
-        notes.append(
-            "This looks like a list. To learn and sample each line as a record, set "
-            "data.format: lines (on the command line, --set data.format=lines)."
-        )
+    if train and not (data.format or sources.records):
+        largest = max(train, key=lambda measured: measured.bytes)
+        hint = format_hint(next(read_blocks(largest.file.path, data.encoding))[:20_000])
+        notes += [hint] if hint else []
     return Survey(train, val, notes)
 
 
@@ -97,13 +97,3 @@ class _Surveyor:
                 yield record
             else:
                 self.empty_rows += 1
-
-
-def _looks_like_a_list(train: list[Measured], data: DataConfig) -> bool:
-    """Many short lines, few of them blank, indented or punctuated as verse and code are."""
-    largest = max(train, key=lambda measured: measured.bytes)
-    lines = next(read_blocks(largest.file.path, data.encoding))[:20_000].splitlines()
-    items = [
-        line for line in lines if 0 < len(line) <= 50 and line[0] != " " and line[-1] not in ",;:"
-    ]
-    return len(lines) >= 20 and len(items) > 0.95 * len(lines)

@@ -11,7 +11,7 @@ from tinygen.corpus import fields
 from tinygen.corpus.text_files import MAX_RECORD_CHARS, read_lines
 from tinygen.errors import TinygenError
 
-DELIMITERS = ",;\t"
+DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"  # a spreadsheet leaves commas unquoted in a lone column, if its own is ;
 HEADER_LINES = 20  # how far down the header may be
 
@@ -43,18 +43,44 @@ def read_column(
 
     # "id, text" promises a space after each comma, which is then no part of the text.
     padded = len(header.names) > 1 and all(name.startswith(" ") for name in header.names[1:])
-    body = chain(top[header.line + 1 :], lines)
+    body = _Lines(chain(top[header.line + 1 :], lines), number=header.line + 1)
     rows = csv.reader(body, delimiter=header.delimiter, skipinitialspace=padded, strict=True)
-    line = header.line + 2  # where the next row starts
-    try:
-        for row in rows:
+    while True:
+        start = body.number + 1
+        try:
+            if (row := _next_row(rows, body, header)) is None:
+                return
             yield _cell(row, column, len(header.names))
-            line = header.line + 2 + rows.line_num
+        except csv.Error as error:
+            raise TinygenError(
+                f"{path}, line {start}: broken row ({error}). A field that holds the delimiter, a "
+                'quote or a line break goes in "quotes", with its own quotes doubled.'
+            ) from None
+
+
+@dataclass
+class _Lines:
+    """Remembers the line that the CSV reader took last."""
+
+    lines: Iterator[str]
+    number: int
+    text: str = ""
+
+    def __iter__(self) -> Iterator[str]:
+        for line in self.lines:
+            self.number, self.text = self.number + 1, line
+            yield line
+
+
+def _next_row(rows: Iterator[list[str]], body: _Lines, header: Header) -> list[str] | None:
+    start = body.number + 1
+    try:
+        return next(rows, None)
     except csv.Error as error:
-        raise TinygenError(
-            f"{path}, line {line}: broken row ({error}). A field that holds the delimiter, a "
-            'quote or a line break goes in "quotes", with its own quotes doubled.'
-        ) from None
+        # Scripts write tab-separated files with no quoting, and a cell may open with dialogue.
+        if header.delimiter == "\t" and body.number == start and "expected after" in str(error):
+            return body.text.removesuffix("\n").split("\t")
+        raise
 
 
 def _cell(row: list[str], column: int, columns: int) -> str:
@@ -82,7 +108,7 @@ def _find_header(top: list[str], field: str, path: Path) -> Header | None:
                 return row
         elif len(first.names) == 1 and fields.matching(row.names, field):
             raise _stray_rows(path, top[filled[0]], number)
-    if len(first.names) == 1 and _is_table([top[number] for number in filled[1:]]):
+    if len(first.names) == 1 and is_table([top[number] for number in filled[1:]]):
         raise _stray_rows(path, top[filled[0]], filled[1])
     return first
 
@@ -93,7 +119,7 @@ def _as_header(top: list[str], number: int, field: str) -> Header:
     return max(readings, key=lambda h: (bool(fields.matching(h.names, field)), len(h.names)))
 
 
-def _is_table(lines: list[str]) -> bool:
+def is_table(lines: list[str]) -> bool:
     counts = ([len(row) for row in csv.reader(lines, delimiter=d)] for d in DELIMITERS)
     return any(len(each) > 1 and min(each) == max(each) > 1 for each in counts)
 

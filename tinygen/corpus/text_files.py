@@ -25,7 +25,8 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
                 where = f" at byte {raw.tell() - len(error.object) + error.start:,}"
             raise TinygenError(
                 f"{path} is not valid {encoding.removesuffix('-sig')}{where}. Save it as UTF-8, "
-                "or set data.encoding to what it is, such as cp1252 or utf-16."
+                "or if all the files share one encoding, name it in data.encoding (from Windows, "
+                "usually cp1252 or utf-16)."
             ) from None
 
 

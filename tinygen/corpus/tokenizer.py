@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -68,10 +68,20 @@ class Tokenizer:
         spans = zip(encoding.ids, encoding.offsets, strict=True)
         return list(dict.fromkeys(text[a:b] for token, (a, b) in spans if token == self.unknown))
 
-    def never_drawn(self, may_end: bool) -> list[int]:
-        """The markers that have no place in a sample."""
-        markers = [self.unknown, None if may_end else self.separator]
-        return [token for token in markers if token is not None]
+    def foreign_characters(self, text: str, unseen_tokens: Collection[int]) -> list[str]:
+        """Those with a byte that occurs in none of the other tokens."""
+        seen = set(
+            "".join(
+                name
+                for name, i in self.vocab.items()
+                if i not in unseen_tokens and name != SEPARATOR
+            )
+        )
+        spelling = {
+            char: "".join(self.backend.encode(char, add_special_tokens=False).tokens)
+            for char in dict.fromkeys(text)
+        }
+        return [char for char, symbols in spelling.items() if not seen.issuperset(symbols)]
 
     def extensions(self, token: int) -> list[int]:
         """The tokens that begin as this one does, itself included."""

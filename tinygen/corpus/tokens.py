@@ -48,6 +48,7 @@ class TokenWriter:
         self.tokenizer = tokenizer
         self.ids = ids
         self.bounds = bounds
+        self.seen = np.zeros(tokenizer.vocab_size, bool)
         self.pending: list[Chunk] = []
         self.pending_chars = self.written = self.text_bytes = 0
 
@@ -70,7 +71,9 @@ class TokenWriter:
                 bounds.append(self.written + len(ids))
                 ids.append(self.tokenizer.separator)
             ids += encoded
-        self.ids.write(np.array(ids, id_type(self.tokenizer)).tobytes())
+        array = np.array(ids, id_type(self.tokenizer))
+        self.seen[array] = True
+        self.ids.write(array.tobytes())
         self.bounds.write(np.array(bounds, BOUNDS_TYPE).tobytes())
         self.written += len(ids)
         self.text_bytes += len("".join(texts).encode())

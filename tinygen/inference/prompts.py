@@ -21,7 +21,7 @@ class Prompt:
     penalised: list[int]  # the tokens that count as already used
 
 
-def prepare_prompt(text: str, tokenizer: Tokenizer, seq_len: int) -> Prompt:
+def prepare_prompt(text: str, tokenizer: Tokenizer, seq_len: int, never: set[int]) -> Prompt:
     try:
         text.encode()
     except UnicodeError:
@@ -30,7 +30,7 @@ def prepare_prompt(text: str, tokenizer: Tokenizer, seq_len: int) -> Prompt:
         ) from None
     tail = text[-MAX_CHARS_ENCODED:]
     ids = tokenizer.encode_prompt(tail)
-    _give_notices(tail, len(ids), tokenizer, seq_len)
+    _give_notices(tail, len(ids), tokenizer, seq_len, never)
     ids = ids[-seq_len:]
     penalised = [token for token in ids if token != tokenizer.separator]
 
@@ -40,8 +40,8 @@ def prepare_prompt(text: str, tokenizer: Tokenizer, seq_len: int) -> Prompt:
     elif tokenizer.lossless and (tokenizer.records or text[-1].isspace()):
         # Healing. In training, "a " was nearly always followed by more of the same token, as in
         # "a", " cat". So take the last token back, and draw among those that begin with it.
-        choices = tokenizer.extensions(ids[-1])
-        if len(choices) > 1:
+        choices = [token for token in tokenizer.extensions(ids[-1]) if token not in never]
+        if set(choices) - {ids[-1]}:
             first_choices, backed_up = choices, [ids.pop()]
     ids = ids or _paragraph_break(tokenizer)
     return Prompt(text, ids, first_choices, len(tokenizer.decode(ids + backed_up)), penalised)
@@ -53,7 +53,9 @@ def _paragraph_break(tokenizer: Tokenizer) -> list[int]:
     return newline * 2 if newline and newline != [tokenizer.unknown] else [tokenizer.separator]
 
 
-def _give_notices(text: str, length: int, tokenizer: Tokenizer, seq_len: int) -> None:
+def _give_notices(
+    text: str, length: int, tokenizer: Tokenizer, seq_len: int, never: set[int]
+) -> None:
     if length > seq_len:
         log.warning(
             f"The prompt has {length:,} tokens and the model sees {seq_len:,}: "
@@ -62,3 +64,6 @@ def _give_notices(text: str, length: int, tokenizer: Tokenizer, seq_len: int) ->
     if tokenizer.unknown is not None and (words := tokenizer.unknown_words(text)):
         named = phrases.listing([phrases.excerpt(word) for word in words], most=10)
         log.warning(f"Unknown words, which the model cannot tell apart: {named}")
+    if tokenizer.lossless and (characters := tokenizer.foreign_characters(text, never)):
+        named = phrases.listing([repr(character) for character in characters], most=10)
+        log.warning(f"Not in the training text, so what follows may be poor: {named}")

@@ -18,7 +18,7 @@ from tinygen.inference.prompts import Prompt, prepare_prompt
 from tinygen.inference.sampling import Sampler
 from tinygen.inference.scoring import Score, score_of, total_nats
 from tinygen.model.decoder import Decoder
-from tinygen.storage.hugging_face import Ending
+from tinygen.storage.hugging_face import SampleRules
 
 MAX_BATCH_TOKENS = 32_768  # rows x seq_len; more samples than fit are drawn in turns
 
@@ -36,13 +36,14 @@ class TextModel:
 
     decoder: Decoder
     tokenizer: Tokenizer
-    ending: Ending
+    rules: SampleRules
 
     def generate(self, prompt: str = "", **options: Any) -> str:
         """The continuation alone."""
         return "".join(self.stream(prompt, **options))
 
     def generate_many(self, prompts: Sequence[str], **options: Any) -> list[str]:
+        prompts = [prompts] if isinstance(prompts, str) else prompts
         texts = [""] * len(prompts)
         for piece in self.pieces(prompts, load_sampling(options)):
             texts[piece.sample] += piece.text
@@ -55,7 +56,10 @@ class TextModel:
     def pieces(self, prompts: Sequence[str], sampling: Sampling) -> Iterator[Piece]:
         """The text of several samples, interleaved as it is made."""
         seq_len = self.decoder.shape.seq_len
-        prepared = {p: prepare_prompt(p, self.tokenizer, seq_len) for p in dict.fromkeys(prompts)}
+        prepared = {
+            prompt: prepare_prompt(prompt, self.tokenizer, seq_len, set(self.rules.never))
+            for prompt in dict.fromkeys(prompts)
+        }
         seeds = np.random.SeedSequence(sampling.seed)
         rows = max(1, MAX_BATCH_TOKENS // seq_len)
         for first in range(0, len(prompts), rows):
@@ -76,10 +80,11 @@ class TextModel:
     def _batch_pieces(
         self, prompts: list[Prompt], first: int, sampling: Sampling, seeds: np.random.SeedSequence
     ) -> Iterator[Piece]:
-        never = self.tokenizer.never_drawn(self.ending.at_separator)
         vocab_size = self.decoder.shape.vocab_size
-        sampler = Sampler(sampling, prompts, seeds.spawn(len(prompts)), vocab_size, never)
-        max_tokens = sampling.max_tokens or self.ending.max_tokens
+        sampler = Sampler(
+            sampling, prompts, seeds.spawn(len(prompts)), vocab_size, self.rules.never
+        )
+        max_tokens = sampling.max_tokens or self.rules.max_tokens
         samples = [Continuation(p, self.tokenizer, sampling.stop, max_tokens) for p in prompts]
         for tokens in decode(self.decoder, [prompt.ids for prompt in prompts], sampler):
             for row, (sample, token) in enumerate(zip(samples, tokens, strict=True)):

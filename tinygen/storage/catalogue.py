@@ -10,7 +10,7 @@ from pathlib import Path
 from tinygen import files, phrases
 from tinygen.errors import TinygenError, UsageError
 from tinygen.storage.checkpoint import MANIFEST_FILE, Checkpoint
-from tinygen.storage.run import INFO_FILE, LOCK_FILE, TOKENS_FOLDER, Run, RunInUseError
+from tinygen.storage.run import CONFIG_FILE, LOCK_FILE, TOKENS_FOLDER, Run, RunInUseError
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ def list_runs(name: str | None = None, strict: bool = False) -> list[Run]:
             continue
         try:
             started = run.info.last_started
+            run.ranked()  # raises if a checkpoint has a newer format
             if name in (None, run.config.name):  # "notes-2024" need not be a run of "notes"
                 dated.append((started, run))
         except TinygenError as error:
@@ -51,8 +52,8 @@ def locate(given: Path | None) -> Run | Checkpoint:
         if (path / MANIFEST_FILE).exists() or (path.is_dir() and Run(path.parent).exists()):
             return Checkpoint(path)
     raise UsageError(
-        f"{given} is neither a run nor a checkpoint. `tinygen runs` lists the runs; "
-        "text to continue goes after --prompt."
+        f"{given} is neither a run nor a checkpoint. `tinygen runs` lists the runs. "
+        "Text goes after a flag: --prompt to continue it, or --data to score it."
     )
 
 
@@ -109,4 +110,4 @@ def _is_vacant(path: Path) -> bool:
     if not path.is_dir():
         return not path.exists()
     names = {entry.name for entry in path.iterdir() if not entry.match(files.STAGING_PATTERN)}
-    return not names or (LOCK_FILE in names and names <= {LOCK_FILE, TOKENS_FOLDER, INFO_FILE})
+    return not names or (LOCK_FILE in names and names <= {LOCK_FILE, TOKENS_FOLDER, CONFIG_FILE})

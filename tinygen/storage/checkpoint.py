@@ -23,6 +23,7 @@ class Manifest(BaseModel):
     step: int
     schedule_start: int  # the steps between which the learning rate warms up and decays
     schedule_end: int
+    settings: dict[str, Any]  # the seed, model and train keys that the last step was taken with
     val_loss: float | None = None
     val_bits_per_byte: float | None = None
     val_unknown_rate: float | None = None

@@ -36,18 +36,18 @@ SHAPE_KEYS: dict[Arch, dict[str, str]] = {
 
 
 @dataclass(frozen=True)
-class Ending:
-    """When a sample stops, unless the user says otherwise."""
+class SampleRules:
+    """What generation_config.json says."""
 
-    at_separator: bool  # if not, the separator is never drawn
-    max_tokens: int
+    never: list[int]  # tokens that are not drawn; with the separator among them, text has no end
+    max_tokens: int  # unless the user says otherwise
 
 
-def model_files(decoder: Decoder, tokenizer: Tokenizer, ending: Ending) -> dict[str, bytes]:
+def model_files(decoder: Decoder, tokenizer: Tokenizer, rules: SampleRules) -> dict[str, bytes]:
     weights = to_hugging_face(decoder.state_dict(), decoder.shape.arch)
     settings = {
         "config.json": _model_config(decoder.shape, tokenizer.separator),
-        "generation_config.json": _generation_config(tokenizer, ending),
+        "generation_config.json": _generation_config(tokenizer, rules),
         "tokenizer_config.json": _tokenizer_config(decoder.shape),
     }
     return {name: files.json_text(value).encode() for name, value in settings.items()} | {
@@ -56,13 +56,13 @@ def model_files(decoder: Decoder, tokenizer: Tokenizer, ending: Ending) -> dict[
     }
 
 
-def read_model(folder: Path) -> tuple[Decoder, Tokenizer, Ending]:
+def read_model(folder: Path) -> tuple[Decoder, Tokenizer, SampleRules]:
     tokenizer = Tokenizer.load(folder / "tokenizer.json")
     generation = json.loads((folder / "generation_config.json").read_bytes())
-    at_separator = tokenizer.separator not in generation.get("suppress_tokens", ())
+    rules = SampleRules(generation.get("suppress_tokens", []), generation["max_new_tokens"])
     decoder = Decoder(read_shape(folder))
     read_weights(folder, decoder)
-    return decoder, tokenizer, Ending(at_separator, generation["max_new_tokens"])
+    return decoder, tokenizer, rules
 
 
 def read_shape(folder: Path) -> Shape:
@@ -102,16 +102,15 @@ def _model_config(shape: Shape, separator: int) -> dict[str, Any]:
     return own | sizes | shared | {"dtype": "float32"}
 
 
-def _generation_config(tokenizer: Tokenizer, ending: Ending) -> dict[str, Any]:
-    never = tokenizer.never_drawn(ending.at_separator)
+def _generation_config(tokenizer: Tokenizer, rules: SampleRules) -> dict[str, Any]:
     return {
         "bos_token_id": tokenizer.separator,
         "eos_token_id": tokenizer.separator,
         "pad_token_id": tokenizer.separator,
         "do_sample": True,
         "temperature": Sampling().temperature,
-        "max_new_tokens": ending.max_tokens,
-    } | ({"suppress_tokens": never} if never else {})
+        "max_new_tokens": rules.max_tokens,
+    } | ({"suppress_tokens": rules.never} if rules.never else {})
 
 
 def _tokenizer_config(shape: Shape) -> dict[str, Any]:

@@ -35,7 +35,8 @@ class RunInfo(BaseModel):
     format_version: int = FORMAT_VERSION
     last_started: datetime
     processes: int
-    asked: Settings  # what the user wrote; all else in config.yaml was a default or `auto`
+    settings: Settings  # config.yaml shows these, and may since have been edited
+    asked: Settings  # what the user wrote; all else was a default or `auto`
 
 
 class Run:
@@ -52,7 +53,7 @@ class Run:
     # What the run is
 
     def exists(self) -> bool:
-        return (self.path / INFO_FILE).is_file() and (self.path / CONFIG_FILE).is_file()
+        return (self.path / INFO_FILE).is_file()
 
     @property
     def info(self) -> RunInfo:
@@ -66,7 +67,11 @@ class Run:
 
     @property
     def config(self) -> Config:
-        return validate(read_settings(self.path / CONFIG_FILE), str(self.path / CONFIG_FILE))
+        return validate(self.info.settings, str(self.path / INFO_FILE))
+
+    def read_config_file(self) -> Config:
+        path = self.path / CONFIG_FILE
+        return validate(read_settings(path), str(path)) if path.exists() else self.config
 
     @cached_property
     def corpus(self) -> Corpus:
@@ -80,18 +85,19 @@ class Run:
             )
         return self.corpus
 
-    def create(self, config: Config, asked: Settings, processes: int, corpus: Corpus) -> None:
+    def take_tokens(self, corpus: Corpus) -> None:
         if self.corpus.folder.exists():  # from a start that was killed
             files.discard(self.corpus.folder)
         files.link_folder(corpus.folder, self.corpus.folder)
-        self.record(config, asked, processes)
 
     def record(self, config: Config, asked: Settings, processes: int) -> None:
-        """The config goes last: until it is there, the folder is not yet a run."""
-        info = RunInfo(last_started=datetime.now(UTC), processes=processes, asked=asked)
-        files.write_text(self.path / INFO_FILE, files.json_text(info.model_dump(mode="json")))
-        text = yaml.safe_dump(nest(settings_of(config)), sort_keys=False, allow_unicode=True)
+        """Until this has written run.json, the folder is not yet a run."""
+        settings = settings_of(config)
+        text = yaml.safe_dump(nest(settings), sort_keys=False, allow_unicode=True)
         files.write_text(self.path / CONFIG_FILE, text)
+        now = datetime.now(UTC)
+        info = RunInfo(last_started=now, processes=processes, settings=settings, asked=asked)
+        files.write_text(self.path / INFO_FILE, files.json_text(info.model_dump(mode="json")))
 
     @contextmanager
     def lock(self) -> Iterator[None]:
@@ -161,19 +167,30 @@ class Run:
                 with suppress(PermissionError):  # Windows, while it is being read; next time, then
                     files.discard(checkpoint.path)
 
-    def set_aside_damage(self) -> None:
-        """Rename damaged checkpoints, so that the latest is sound and their steps can be redone."""
-        needs_state = True
+    def resume_point(self) -> tuple[Manifest | None, dict[Checkpoint, str]]:
+        """The latest checkpoint that training can go on from, and what is wrong with others."""
+        saved, damaged = None, {}
         for checkpoint in self.checkpoints():
-            if damage := checkpoint.find_damage(with_state=needs_state):
-                names = (f"{checkpoint.path.name}.damaged{f'-{n}' if n else ''}" for n in count())
-                name = next(name for name in names if not (self.path / name).exists())
-                checkpoint.path.rename(self.path / name)
-                log.warning(
-                    f"{phrases.path(checkpoint.path)} is damaged: {damage}. Kept as {name}."
-                )
-            else:
-                needs_state = False
+            if damage := checkpoint.find_damage(with_state=saved is None):
+                damaged[checkpoint] = damage
+            elif saved is None:
+                saved = checkpoint.manifest
+        usable = [c for c in damaged if saved is None and not c.find_damage(with_state=False)]
+        if usable:
+            raise TinygenError(
+                f"No checkpoint of {self.path} can resume: in {usable[0].path.name}, "
+                f"{damaged[usable[0]]}. They still sample. To redo the run from step 0, "
+                "move its step-* folders elsewhere first."
+            )
+        return saved, damaged
+
+    def set_aside(self, damaged: dict[Checkpoint, str]) -> None:
+        """Rename them, so that their steps can be saved again."""
+        for checkpoint, damage in damaged.items():
+            names = (f"{checkpoint.path.name}.damaged{f'-{n}' if n else ''}" for n in count())
+            name = next(name for name in names if not (self.path / name).exists())
+            checkpoint.path.rename(self.path / name)
+            log.warning(f"{phrases.path(checkpoint.path)} is damaged: {damage}. Kept as {name}.")
 
 
 class RunInUseError(TinygenError):

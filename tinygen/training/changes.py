@@ -15,53 +15,52 @@ log = logging.getLogger(__name__)
 
 # Left on auto, these are chosen again at each start, so that a run can move between machines.
 MACHINE_KEYS = ("train.device", "train.precision", "train.compile")
-FREE_KEYS = (
-    *MACHINE_KEYS,
+RECIPE_KEYS = (
     *("train.steps", "train.micro_batch_size", "train.eval_every", "train.save_every"),
     *("train.lr", "train.muon_lr", "train.warmup_steps", "train.weight_decay", "model.dropout"),
 )
 
 
-def changed_settings(run: Run, written: Settings) -> Settings:
-    """Those of the user's keys that differ from the run's. Raises if any may not."""
-    stored, asked = settings_of(run.config), run.info.asked
-    changes = {
-        key: value
-        for key, value in written.items()
-        if value not in (stored[key], asked.get(key, stored[key]))
-        and not (key in PATH_KEYS and _has_only_moved(run, key, stored[key], value))
-        # `auto` agrees with whatever it once came to.
-        and (value is not None or key in (*MACHINE_KEYS, *PATH_KEYS))
-    }
-    changes |= {k: v for k, v in written.items() if k in MACHINE_KEYS and v != asked.get(k)}
-    if refused := [key for key in changes if key not in FREE_KEYS]:
-        lines = "".join(
-            f"\n  {key}: the run has {_shown(stored[key])}, and you gave {_shown(changes[key])}"
-            for key in refused
-        )
-        hint = " To train for longer, set train.steps." if "train.minutes" in refused else ""
+def accepted(run: Run, written: Settings) -> Settings:
+    """Those of the user's keys that the run should take on. Raises for any that it cannot."""
+    stored = settings_of(run.config)
+    # Minutes became steps at the start. It is the minutes that the user would write again.
+    stored["train.minutes"] = run.info.asked.get("train.minutes")
+    taken, refused = {}, []
+    for key, value in written.items():
+        if key in MACHINE_KEYS:
+            taken[key] = value
+        elif value is None and key not in PATH_KEYS:
+            continue  # `auto` agrees with whatever it once came to
+        elif key in RECIPE_KEYS or (key in PATH_KEYS and _has_only_moved(run, key, value)):
+            taken[key] = value
+        elif value != stored[key]:
+            refused.append(
+                f"{key}: the run has {_shown(stored[key])}, and you gave {_shown(value)}"
+            )
+    if refused:
         raise UsageError(
-            f"These cannot change when {run.path} resumes:{lines}\n"
-            f"Restore them, or start a new run without --resume.{hint}"
+            "\n  ".join([f"These cannot change when {run.path} resumes:", *refused])
+            + "\nRestore them, or start a new run. To train for longer, set train.steps."
         )
-    return changes
+    return taken
 
 
-def resumed_config(run: Run, changes: Settings) -> Config:
-    as_asked = {key: run.info.asked.get(key) for key in MACHINE_KEYS}
-    return validate(settings_of(run.config) | as_asked | changes, "the settings")
+def edits_to_config_file(run: Run) -> Settings:
+    """What the user has changed in the run's own config.yaml counts as written, too."""
+    stored, in_file = settings_of(run.config), settings_of(run.read_config_file())
+    return {k: v for k, v in in_file.items() if v != stored[k] and k not in MACHINE_KEYS}
 
 
-def report_changes(run: Run, config: Config, processes: int) -> None:
-    old = settings_of(run.config) | {"processes": run.info.processes}
-    for key, value in (settings_of(config) | {"processes": processes}).items():
-        if value != old[key]:
-            log.warning(f"Changed {key} from {_shown(old[key])} to {_shown(value)}.")
+def report_changes(before: Settings, after: Settings) -> None:
+    for key, value in after.items():
+        if value != before[key]:
+            log.warning(f"Changed {key} from {_shown(before[key])} to {_shown(value)}.")
 
 
 def report_corpus_drift(run: Run, config: Config) -> None:
-    if not all(map(is_local, config.data.source + config.data.val_source)):
-        return  # looking would mean downloading
+    if not _is_on_disk(config):
+        return
     digest = _digest(config)
     if digest != run.corpus.summary.source_digest:
         log.warning(
@@ -70,30 +69,31 @@ def report_corpus_drift(run: Run, config: Config) -> None:
         )
 
 
-def _has_only_moved(run: Run, key: str, old: Any, new: Any) -> bool:
+def _has_only_moved(run: Run, key: str, new: Any) -> bool:
     """A project copied to another folder or machine names the same files by other paths."""
-    olds, news = ([paths] if isinstance(paths, str) else paths or [] for paths in (old, new))
-    if [_file_name(path) for path in olds] != [_file_name(path) for path in news]:
-        return False
-    if not all(map(is_local, olds + news)):
+    stored = settings_of(run.config)
+    olds, news = (
+        [paths] if isinstance(paths, str) else paths or [] for paths in (stored[key], new)
+    )
+    if olds == news or [*map(_file_name, olds)] != [*map(_file_name, news)]:
         return False
     if key == "tokenizer.path":
-        return not (Path(old).exists() and Path(new).exists()) or _same_bytes(old, new)
-    if _digest(run.config) is None:
-        return True
-    moved = validate(settings_of(run.config) | {key: new}, "the settings")
-    return _digest(moved) == run.corpus.summary.source_digest
+        return len({path.read_bytes() for path in map(Path, olds + news) if path.is_file()}) < 2
+    moved = validate(stored | {key: new}, "the settings")
+    if not (_is_on_disk(run.config) and _is_on_disk(moved)):
+        return False
+    return _digest(run.config) is None or _digest(moved) == run.corpus.summary.source_digest
 
 
-def _same_bytes(first: str, second: str) -> bool:
-    return Path(first).read_bytes() == Path(second).read_bytes()
+def _is_on_disk(config: Config) -> bool:
+    """If not, looking at the corpus could mean downloading it."""
+    return all(map(is_local, config.data.source + config.data.val_source))
 
 
 def _digest(config: Config) -> str | None:
     """Of the corpus's files as they are now, or None if they cannot be found."""
-    unchecked = config.data.model_copy(update={"sha256": None})
     try:
-        return find_sources(unchecked, silent, ignore=config.tokenizer.path).digest()
+        return find_sources(config.data.model_copy(update={"sha256": None}), silent).digest()
     except (TinygenError, OSError):
         return None
 
@@ -105,6 +105,4 @@ def _file_name(path: str) -> str:
 def _shown(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(value) or "none"
-    return (
-        "none" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-    )
+    return str(value).lower() if isinstance(value, bool | None) else str(value)

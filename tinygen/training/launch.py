@@ -26,7 +26,7 @@ def launch(
 ) -> Run:
     """The leader opens the run and holds its lock. Then all read the same folder."""
     world = World.from_environment()
-    # Training reseeds torch's generator; a Python caller gets theirs back.
+    # Dropout reseeds torch's generator. A Python caller gets the CPU's back as it was.
     with world.joined(), torch.random.fork_rng(devices=[]), ExitStack() as stack:
         path = world.from_leader(lambda: str(stack.enter_context(open_run(world)).path.absolute()))
         run = Run(Path(path))
@@ -68,6 +68,8 @@ def _divergence_advice(error: DivergedError, state: TrainState, run: Run) -> str
     if recipe.optimizer == "muon":
         rates += f" or train.muon_lr (now {recipe.muon_lr:g})"
     kept = f"The last good checkpoint, step {run.step:,}, stands." if run.latest else ""
+    if run.best and run.best != run.latest:
+        kept += f" So does the best, {phrases.path(run.best)}, which can be resumed too."
     return (
         f"Training diverged after step {state.step:,}: {error}. Those weights were not saved. "
         f"{kept}\nThe learning rate is the usual cause. Lower {rates}, then train again or use: "

@@ -1,6 +1,5 @@
 """The training loop: update, and when they are due, validate, preview and save."""
 
-import logging
 import math
 import time
 
@@ -11,19 +10,17 @@ from tinygen.storage.metrics import Row
 from tinygen.storage.run import Run
 from tinygen.training.signals import Interrupted, deferring_signals
 from tinygen.training.state import DivergedError, TrainState
+from tinygen.training.trend import Trend
 from tinygen.training.watcher import Watcher
-
-log = logging.getLogger(__name__)
 
 MAX_UNSAVED_SECONDS = 120
 PREVIEWS = 4
 PREVIEW_TOKENS = 32
-WORSENING_VALIDATIONS = 2
 
 
 def train_until(last_step: int, state: TrainState, run: Run, watcher: Watcher) -> None:
     recipe, world = state.plan.recipe, state.world
-    history = [row for row in run.metrics if row.val_loss is not None]
+    trend = Trend(run.metrics)
     best = scores.val_loss if (scores := run.best_scores) else None
     saved_at = time.monotonic()
 
@@ -44,9 +41,7 @@ def train_until(last_step: int, state: TrainState, run: Run, watcher: Watcher) -
                 else:
                     run.metrics.append(row, durable=False)
                 watcher.stepped(row)
-                if row.val_loss is not None:
-                    history.append(row)
-                    _warn_if_worsening(history)
+                trend.follow(row)
             if signal_number and state.step < recipe.steps:
                 world.gather(0)  # a launcher kills the rest when one leaves, so wait for the save
                 raise Interrupted(run, signal_number)
@@ -76,7 +71,7 @@ def _validate(state: TrainState, row: Row) -> None:
     # Preview at the first validation in each quarter of the run, however often those come.
     steps, previous = plan.recipe.steps, state.step - plan.recipe.eval_every
     if world.is_leader and state.step * PREVIEWS // steps > previous * PREVIEWS // steps:
-        model = TextModel(state.decoder, plan.corpus.tokenizer, plan.ending)
+        model = TextModel(state.decoder, plan.corpus.tokenizer, plan.sample_rules)
         prompts = [""] * (4 if plan.corpus.train.records else 1)
         samples = model.generate_many(prompts, max_tokens=PREVIEW_TOKENS, seed=plan.given.seed)
         row.preview = "\n".join(samples)
@@ -90,21 +85,10 @@ def _save(state: TrainState, run: Run, row: Row) -> None:
         step=state.step,
         schedule_start=state.schedule.start,
         schedule_end=state.schedule.end,
+        settings=state.plan.shareable_settings,
         val_loss=row.val_loss,
         val_bits_per_byte=row.val_bits_per_byte,
         val_unknown_rate=row.val_unknown_rate,
     )
     Checkpoint.write(run.checkpoint_path(state.step), manifest, state.files())
     run.prune()
-
-
-def _warn_if_worsening(history: list[Row]) -> None:
-    """Once for each best: when the validations since have all been worse, and are still rising."""
-    losses = [row.val_loss or 0.0 for row in history]
-    best = losses.index(min(losses))
-    rises = sum(later > max(losses[best:i]) for i, later in enumerate(losses) if i > best)
-    if rises == WORSENING_VALIDATIONS and losses[-1] > max(losses[best:-1]):
-        log.warning(
-            f"Validation keeps getting worse: the model may be memorising its corpus. The best "
-            f"checkpoint, step {history[best].step:,}, is kept. More text would help most."
-        )

@@ -60,7 +60,7 @@ def explaining_exhaustion(plan: Plan) -> Iterator[None]:
         if isinstance(error, RuntimeError) and not any(s in str(error) for s in OUT_OF_MEMORY):
             raise
         rows = min(plan.recipe.micro_batch_size, plan.recipe.batch_size)
-        advice = f"Resume with --set train.micro_batch_size={rows // 2}: the updates stay the same."
+        advice = f"Resume with --set train.micro_batch_size={rows // 2}; the batch stays the same."
         if rows == 1:
             advice = "train.micro_batch_size is already 1, so lower model.seq_len or model.width."
         raise TinygenError(f"The {plan.recipe.device} ran out of memory. {advice}") from None

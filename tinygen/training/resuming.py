@@ -1,15 +1,18 @@
-"""Reopens a run, so that its latest checkpoint, metrics and config agree on where it stands."""
+"""Reopens a run, so that its latest checkpoint, metrics and config agree on where it stands.
+
+Nothing on disk changes until every reason to refuse has been ruled out.
+"""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tinygen import files, phrases
-from tinygen.config.loading import Settings
+from tinygen.config.loading import Settings, settings_of, validate
 from tinygen.config.schema import Config
 from tinygen.errors import TinygenError, UsageError
 from tinygen.storage import catalogue
-from tinygen.storage.checkpoint import Checkpoint
+from tinygen.storage.checkpoint import Checkpoint, Manifest
 from tinygen.storage.run import Run, step_of
 from tinygen.training import changes
 from tinygen.training.plan import run_name
@@ -28,68 +31,93 @@ def reopened_run(target: Run | Checkpoint, written: Settings, processes: int) ->
             "It can be sampled; to resume, bring the whole run folder."
         )
     run.sound_corpus()
-    changed = changes.changed_settings(run, written)
-    if isinstance(target, Checkpoint) and target.path.name != run.checkpoint_path(run.step).name:
-        with _branched(run, target, changed, processes) as branch:
+    if isinstance(target, Checkpoint) and not (run.latest and run.latest.samefile(target.path)):
+        with _branched(run, target, changes.accepted(run, written), processes) as branch:
             yield branch
         return
 
     with run.lock():
-        config = _replan(run, changed)
-        run.set_aside_damage()
-        _check_steps(config, run.checkpoints()[:1], is_new="train.steps" in changed)
-        changes.report_changes(run, config, processes)
-        changes.report_corpus_drift(run, config)
-        run.record(config, run.info.asked | changed, processes)
+        taken = changes.accepted(run, changes.edits_to_config_file(run) | written)
+        saved, damaged = run.resume_point()
+        before = settings_of(run.config)
+        config = _replan(run, before, taken, saved)
+        run.set_aside(damaged)
+        if not saved:
+            log.warning(
+                f"{phrases.path(run.path)} has no sound checkpoint, so it goes from step 0."
+            )
+        if run.step != config.train.steps:
+            _report(run, before, config, saved, processes)
+            changes.report_corpus_drift(run, config)
+            run.record(config, run.info.asked | _news(taken, before), processes)
         run.metrics.replace_with(run.metrics, last_step=run.step)
         run.prune()
         yield run
 
 
 @contextmanager
-def _branched(run: Run, start: Checkpoint, changed: Settings, processes: int) -> Iterator[Run]:
+def _branched(run: Run, start: Checkpoint, taken: Settings, processes: int) -> Iterator[Run]:
     """Going on from an older checkpoint would overwrite what came after, so make a new run."""
-    if (damage := start.find_damage(with_state=True)) or not start.manifest:
+    if (damage := start.find_damage(with_state=True)) or not (saved := start.manifest):
         raise TinygenError(f"{start.path} is damaged: {damage}. Name its run to use another.")
-    step = start.manifest.step
-    # By default, finish the schedule that the checkpoint was on.
-    steps = {} if start.manifest.finished else {"train.steps": start.manifest.schedule_end}
-    config = _replan(run, steps | changed)
-    _check_steps(config, [start], is_new=True)
-    earlier = [c for c in run.ranked() if step_of(c.path) < step and not c.find_damage(True)]
+    before = settings_of(run.config) | saved.settings
+    config = _replan(run, before, taken, saved)
+    if saved.step == config.train.steps:
+        raise UsageError(
+            f"{start.path} ends a schedule. To branch from it, set train.steps higher."
+        )
+    earlier = (c for c in run.ranked() if step_of(c.path) < saved.step and not c.find_damage(True))
 
     with catalogue.claim(run_name(config), out=None, parent=run.path.parent) as branch:
         log.warning(
-            f"Step {step:,} is not the latest of {phrases.path(run.path)}, "
+            f"Step {saved.step:,} is not the latest of {phrases.path(run.path)}, "
             f"so this branches into {phrases.path(branch.path)}."
         )
-        changes.report_changes(run, config, processes)
-        branch.create(config, run.info.asked | changed, processes, run.corpus)
-        branch.metrics.replace_with(run.metrics, last_step=step)
-        for path, at in [(start.path, step), *((c.path, step_of(c.path)) for c in earlier[:1])]:
-            files.link_folder(path, branch.checkpoint_path(at))
+        _report(run, before, config, saved, processes)
+        branch.take_tokens(run.corpus)
+        branch.metrics.replace_with(run.metrics, last_step=saved.step)
+        files.link_folder(start.path, branch.checkpoint_path(saved.step))
+        if best_so_far := next(earlier, None):
+            files.link_folder(best_so_far.path, branch.path / best_so_far.path.name)
+        branch.record(config, run.info.asked | _news(taken, before), processes)
         yield branch
 
 
-def _replan(run: Run, changed: Settings) -> Config:
-    return plan_for_this_machine(changes.resumed_config(run, changed), run.corpus).config
+def _replan(run: Run, before: Settings, taken: Settings, saved: Manifest | None) -> Config:
+    asked = run.info.asked | taken
+    settings: Settings = before | {key: asked.get(key) for key in changes.MACHINE_KEYS} | taken
+    steps = settings["train.steps"]
+    if saved and steps != saved.schedule_end:
+        if steps <= saved.step:
+            raise UsageError(
+                f"train.steps is {steps:,}, but the run is already at step {saved.step:,}. "
+                "Steps count from the start of the run, so give a larger number."
+            )
+        if saved.finished:  # what `auto` chose for the old schedule may not suit the new one
+            share = settings["train.warmup_steps"] / (saved.step - saved.schedule_start)
+            fitting = {
+                "train.warmup_steps": max(1, int(min(share, 0.1) * (steps - saved.step))),
+                "train.eval_every": None,
+                "train.save_every": None,
+            }
+            settings |= {key: value for key, value in fitting.items() if asked.get(key) is None}
+    return plan_for_this_machine(validate(settings, "the settings"), run.corpus).config
 
 
-def _check_steps(config: Config, latest: list[Checkpoint], is_new: bool) -> None:
-    saved, steps = latest[0].manifest if latest else None, config.train.steps or 0
-    if saved is None or (steps == saved.schedule_end and not (is_new and saved.finished)):
-        return
-    if steps <= saved.step:
-        raise UsageError(
-            f"train.steps is {steps:,}, but the run is already at step {saved.step:,}. "
-            "Steps count from the start of the run, so give a larger number."
-        )
-    if saved.finished:
+def _news(taken: Settings, before: Settings) -> Settings:
+    """Repeating what `auto` chose, as the run's own config.yaml does, does not ask for it."""
+    return {k: v for k, v in taken.items() if v != before[k] or k in changes.MACHINE_KEYS}
+
+
+def _report(
+    run: Run, before: Settings, config: Config, saved: Manifest | None, processes: int
+) -> None:
+    changes.report_changes(before, settings_of(config))
+    changes.report_changes({"processes": run.info.processes}, {"processes": processes})
+    if saved and saved.finished:
         log.warning(
             f"The schedule ended at step {saved.step:,}. A new one warms up from there and decays "
-            f"until step {steps:,}. The finished checkpoint is kept."
+            f"until step {config.train.steps:,}. The finished checkpoint is kept."
         )
-    else:
-        log.warning(
-            f"The learning rate now decays until step {steps:,}, not {saved.schedule_end:,}."
-        )
+    elif saved and saved.schedule_end != config.train.steps:
+        log.warning(f"The learning rate now decays until step {config.train.steps:,}.")

@@ -94,6 +94,8 @@ def _shape(model: ModelConfig, corpus: Corpus, device: Device, budget: float) ->
             mlp_width=MLP_RATIO[model.arch] * width,
         )
 
+    if given_width := model.width:  # the depth that goes with it, whatever that comes to
+        return shape(*min(SIZES, key=lambda size: abs(size[1] - given_width)))
     return min((shape(*size) for size in SIZES), key=lambda s: abs(math.log(s.parameters / target)))
 
 

@@ -44,7 +44,8 @@ def new_run(config: Config, out: Path | None, world: World, progress: Progress) 
         plan = _fit_to_the_clock(plan, world, deadline=started + 60 * config.train.minutes)
     resolved = plan.config
     with catalogue.claim(run_name(config), out) as run:
-        run.create(resolved, settings_of(config, written_only=True), world.size, plan.corpus)
+        run.take_tokens(plan.corpus)
+        run.record(resolved, settings_of(config, written_only=True), world.size)
         yield run
 
 

@@ -25,6 +25,7 @@ STATE_FILE = f"{STATE_FOLDER}optimizer.safetensors"
 MAX_GRADIENT_NORM = 1.0
 # Guessing among a million tokens scores 14. Norms keep a ruined model's loss finite, but not low.
 MAX_SANE_LOSS = 100.0
+MAX_SANE_WEIGHT = 100.0  # in a matrix; blocks can blow up while the loss merely returns to chance
 # fp16 gradients underflow unless the loss is scaled up. The scale creeps up until they overflow.
 FIRST_LOSS_SCALE = 2.0**14
 LOSS_SCALE_DOUBLES_EVERY = 1000
@@ -59,7 +60,7 @@ class TrainState:
 
     def update(self) -> tuple[float, int]:
         """Take one step. Returns the batch's mean loss and its number of targets."""
-        batch = self.batches[self.step]
+        batch = self.last_batch = self.batches[self.step]
         scaled = self.plan.recipe.precision == "fp16"
         loss, norm = self._compute_gradients(batch, self.loss_scale.item() if scaled else 1.0)
         while scaled and not math.isfinite(norm) and self.loss_scale > 1:
@@ -76,14 +77,19 @@ class TrainState:
     @torch.inference_mode()
     def require_sane_weights(self) -> None:
         """A step's loss predates its update, so it cannot vouch for the new weights."""
-        row = self.batches[self.step][:1]
+        row = self.last_batch[:1]
         loss = summed_loss(self.decoder, row, self.decoder.device).item() / row.target_count
         tensors = (*self.decoder.parameters(), *self.optimizer.state().values())
         _require_sane(loss if all(tensor.isfinite().all() for tensor in tensors) else math.nan)
+        largest = max(w.abs().max().item() for w in self.decoder.parameters() if w.ndim == 2)
+        if largest > MAX_SANE_WEIGHT:
+            raise DivergedError(f"a weight grew to {largest:,.0f}")
 
     def files(self) -> dict[str, bytes]:
         """The contents of a checkpoint."""
-        model = hugging_face.model_files(self.decoder, self.plan.corpus.tokenizer, self.plan.ending)
+        model = hugging_face.model_files(
+            self.decoder, self.plan.corpus.tokenizer, self.plan.sample_rules
+        )
         tensors = {name: tensor.cpu() for name, tensor in self._tensors().items()}
         return model | {STATE_FILE: safetensors.torch.save(tensors)}
 

@@ -13,6 +13,7 @@ from tinygen.config.schema import Device
 from tinygen.errors import TinygenError, UsageError
 
 PATIENCE = timedelta(hours=6)  # the others wait while the leader tokenizes a large corpus
+MAX_MESSAGE_BYTES = 1 << 17  # the longest path of any platform
 LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
 
 
@@ -46,8 +47,8 @@ class World:
             if not any(sign in str(error) for sign in LOST_PEER):
                 raise
             raise TinygenError(
-                "Another training process has stopped. The last checkpoint stands: "
-                "launch again with --resume."
+                "Another training process has stopped. Once its cause is put right, the run "
+                "resumes from its last checkpoint."
             ) from None
         finally:
             distributed.destroy_process_group()
@@ -99,9 +100,8 @@ class World:
         """As bytes, since broadcast_object_list would unpickle what arrives over the network."""
         if self.size == 1:
             return text
+        buffer = torch.zeros(MAX_MESSAGE_BYTES, dtype=torch.uint8)
         data = os.fsencode(text)
-        buffer = torch.tensor(
-            list(data.ljust(int(self.gather(len(data))[0]) + 1)), dtype=torch.uint8
-        )
+        buffer[: len(data)] = torch.tensor(list(data))
         distributed.broadcast(buffer, src=0)
-        return os.fsdecode(bytes(buffer[:-1].tolist()))
+        return os.fsdecode(buffer.numpy().tobytes().rstrip(b"\0"))
