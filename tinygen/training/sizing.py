@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 # What a modest device of each kind sustains. The default budget is DEFAULT_SECONDS of it.
 FLOPS_PER_SECOND: dict[Device, float] = {"cpu": 5.5e10, "mps": 3e11, "cuda": 3e12}
-DEFAULT_SECONDS = 95
+DEFAULT_SECONDS = 85
 TOKENS_PER_STEP: dict[Device, int] = {"cpu": 2048, "mps": 4096, "cuda": 16_384}
 TEXT_SEQ_LEN: dict[Device, int] = {"cpu": 128, "mps": 128, "cuda": 256}
 
