@@ -80,6 +80,7 @@ class Display:
         if row.val_loss is not None:
             shown = f"loss {loss:.3f}" if self.bar is not None else status
             console.say(f"{step}  {shown}  validation {describe_validation(row)}")
+            self.last_line_at = time.monotonic()
         elif self.bar is None and (self._line_is_due() or row.step == self.steps):
             console.say(f"{step}  {status}")
         if row.preview:
