@@ -62,11 +62,11 @@ def test_each_option_shapes_the_draw(options, weights):
 @pytest.mark.parametrize("arch", ["modern", "gpt2"])
 def test_a_padded_cached_batch_equals_each_prompt_recomputed_alone_past_the_context(arch):
     decoder, seen = random_decoder(arch), []
-    contexts = [[1], list(range(16)), [5, 6, 7, 8, 9]]
+    contexts = [[1], list(range(16)), list(range(15)), [5, 6, 7, 8, 9]]
 
     def choose(logits):
         seen.append(logits)
-        return [(7 * len(seen) + row) % 50 for row in range(3)]
+        return [(7 * len(seen) + row) % 50 for row in range(4)]
 
     steps = decode(decoder, contexts, choose)
     for _ in range(40):

@@ -19,14 +19,16 @@ from helpers import (
     same_bits,
     weights,
 )
+from torch.nn import functional as F
 
 import tinygen
 from tinygen.config.loading import load_config, settings_of
+from tinygen.corpus.batches import PADDING
 from tinygen.errors import TinygenError
 from tinygen.model import devices
 from tinygen.storage.run import Run
 from tinygen.training import state
-from tinygen.training.optimizer import Optimizer, orthogonalise
+from tinygen.training.optimizer import Muon, Optimizer, orthogonalise
 from tinygen.training.schedule import Schedule
 from tinygen.training.sizing import make_plan
 from tinygen.training.world import World
@@ -181,6 +183,33 @@ def test_adamw_matches_torchs(config):
         optimizer.update(step, rate_factor=0.5)
         reference.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_muon_steps_along_orthogonalised_nesterov_momentum():
+    weight = torch.nn.Parameter(torch.zeros(32, 8))
+    muon, momentum, expected = Muon({"w": weight}), 0, 0
+    for gradient in torch.randn(4, 32, 8, generator=torch.Generator().manual_seed(0)):
+        weight.grad = gradient.clone()
+        with torch.no_grad():
+            muon.update(rate=0.1)
+        momentum = 0.9 * momentum + gradient
+        expected -= 0.1 * (32 / 8) ** 0.5 * orthogonalise((gradient + 0.9 * momentum)[None])[0]
+    torch.testing.assert_close(weight.data, expected, atol=1e-4, rtol=0)
+
+
+def test_the_training_loss_of_packed_records_is_that_of_each_alone(records_run):
+    plan = make_plan(records_run.config, records_run.corpus, "cpu", "fp32")
+    plan = replace(plan, recipe=replace(plan.recipe, steps=plan.recipe.steps + 1))
+    training = state.TrainState(plan, World(), records_run.checkpoints()[0])
+    batch, losses = training.batches[training.step], []
+    for inputs, targets, segments in zip(batch.inputs, batch.targets, batch.segments, strict=True):
+        for record in set(segments) - {PADDING}:
+            ids, wanted = (torch.tensor(row[segments == record]) for row in (inputs, targets))
+            losses += F.cross_entropy(
+                training.decoder(ids[None])[0], wanted, reduction="none"
+            ).tolist()
+    assert len(losses) < batch.inputs.size, "there should be some padding"
+    assert training.update() == (pytest.approx(sum(losses) / len(losses), rel=1e-5), len(losses))
 
 
 @pytest.mark.parametrize("size", [(3, 16, 48), (3, 48, 16)])
