@@ -55,7 +55,8 @@ class Display:
         self.steps = plan.recipe.steps
         console.say(describe_plan(plan, run, processes))
         if self.is_terminal:
-            layout = "{percentage:3.0f}% |{bar}| {n}/{total}  {desc}"
+            # Short of the full width, or an echoed ^C would wrap and strand the bar.
+            layout = "{percentage:3.0f}% |{bar:16}| {n}/{total}  {desc}"
             self.bar = tqdm(
                 total=self.steps,
                 initial=run.step,
