@@ -29,6 +29,26 @@ def test_of_many_files_some_are_held_out_whole(folder):
     assert len(documents(corpus, "val")) in (6, 7)
 
 
+@pytest.mark.parametrize("seed", range(100, 104))
+def test_short_files_beside_a_long_one_give_only_their_share(folder, seed):
+    short = write_books(folder, 30, 3)
+    (folder / "books/long.txt").write_text(long := prose(3000, seed))
+    *held_out, tail = documents(corpus_of("books"), "val")
+    assert set(held_out) <= set(short)
+    assert len(held_out) in (3, 4)
+    assert len(tail) == pytest.approx(len(long) / 10, rel=0.02)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_files_of_unequal_size_do_not_overshoot_the_share(folder, seed):
+    (folder / "books").mkdir()
+    for number in range(60):
+        sentences = 150 if number % 4 == 0 else 20
+        (folder / f"books/{number}.txt").write_text(prose(sentences, 100 * seed + number))
+    corpus = corpus_of("books")
+    assert corpus.summary.val_bytes / corpus.text_bytes == pytest.approx(0.1, rel=0.11)
+
+
 @pytest.mark.parametrize(("count", "format"), [(1, "text"), (30, "text"), (30, "lines")])
 def test_the_held_out_part_is_capped(count, format, folder, monkeypatch):
     monkeypatch.setattr(split, "MAX_HELD_OUT_BYTES", 5000)

@@ -62,14 +62,16 @@ class Split:
         files, share = self.survey.train, self.quota / self.total_bytes
         if len(files) < MANY_FILES:
             return {file.fingerprint: share for file in files}
-        shares, remaining = {}, self.quota
-        for file in sorted(files, key=lambda file: file.fingerprint):
-            if remaining <= 0:
-                break
-            is_short = file.bytes <= self.quota / 2
-            tail = file.bytes if is_short else max(share * file.bytes, self.quota / MANY_FILES)
-            shares[file.fingerprint] = tail / file.bytes
-            remaining -= tail
+        shares = {}
+        # Short files and long ones each give their own share, so that neither stands in for both.
+        for whole in (True, False):
+            group = [file for file in files if (file.bytes <= self.quota / 2) == whole]
+            remaining = share * sum(file.bytes for file in group)
+            for file in sorted(group, key=lambda file: file.fingerprint):
+                tail = file.bytes if whole else max(share * file.bytes, self.quota / MANY_FILES)
+                if remaining > 0 and tail <= remaining + self.quota / 10:
+                    shares[file.fingerprint] = tail / file.bytes
+                    remaining -= tail
         return shares
 
 
