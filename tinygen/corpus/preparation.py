@@ -64,9 +64,8 @@ def _cache_key(config: Config, digest: str) -> str:
         raise UsageError(f"There is no file {path} (tokenizer.path). Name a tokenizer.json.")
     tokenizer = files.sha256(Path(path)) if path else config.tokenizer.model_dump()
     reading = config.data.model_dump(exclude={"source", "val_source", "sha256"})
-    return hashlib.sha256(repr((CACHE_VERSION, digest, reading, tokenizer)).encode()).hexdigest()[
-        :24
-    ]
+    identity = repr((CACHE_VERSION, digest, reading, tokenizer))
+    return hashlib.sha256(identity.encode()).hexdigest()[:24]
 
 
 def _build(folder: Path, config: Config, sources: Sources, digest: str, progress: Progress) -> None:

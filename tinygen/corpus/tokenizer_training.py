@@ -9,12 +9,13 @@ from pathlib import Path
 import tokenizers
 from tokenizers import Regex, decoders, models, pre_tokenizers, processors, trainers
 
-from tinygen.config.schema import BYTE_LEVEL_VOCAB_SIZE, TokenizerConfig
+from tinygen.config.schema import TokenizerConfig
 from tinygen.corpus.chunks import Chunk
 from tinygen.corpus.tokenizer import SEPARATOR, Tokenizer, read_backend
 
 SAMPLE_CHARS = 4_000_000
 SHORT_RECORD_CHARS = 16
+MIN_BPE_VOCAB_SIZE = 320
 MAX_CHARACTER_VOCAB_SIZE = 16_384
 WORD_VOCAB_SIZE = 8192
 UNKNOWN = "<unk>"
@@ -64,7 +65,7 @@ def _bpe_vocab_size(sample: list[str], characters: int) -> int:
     """More text can teach more tokens. A large script needs its common characters on top."""
     script = sum(count >= 20 for count in Counter(_wide_characters(sample)).values())
     size = math.ceil((math.sqrt(characters) + script) / 64) * 64
-    return max(size, BYTE_LEVEL_VOCAB_SIZE + 63)
+    return max(size, MIN_BPE_VOCAB_SIZE)
 
 
 def _train_bytes(texts: Iterator[str], size: int, min_frequency: int) -> tokenizers.Tokenizer:

@@ -55,9 +55,9 @@ class TextModel:
 
     def pieces(self, prompts: Sequence[str], sampling: Sampling) -> Iterator[Piece]:
         """The text of several samples, interleaved as it is made."""
-        seq_len = self.decoder.shape.seq_len
+        seq_len, never = self.decoder.shape.seq_len, set(self.rules.never)
         prepared = {
-            prompt: prepare_prompt(prompt, self.tokenizer, seq_len, set(self.rules.never))
+            prompt: prepare_prompt(prompt, self.tokenizer, seq_len, never)
             for prompt in dict.fromkeys(prompts)
         }
         seeds = np.random.SeedSequence(sampling.seed)

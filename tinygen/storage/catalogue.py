@@ -60,8 +60,7 @@ def locate(given: Path | None) -> Run | Checkpoint:
 def sound_checkpoints(model: Run | Checkpoint) -> Iterator[Checkpoint]:
     """Those fit to load, best first. A trainer may be adding and pruning them meanwhile."""
     if isinstance(model, Checkpoint):
-        if damage := model.find_damage(with_state=False):
-            raise TinygenError(f"{model.path} is damaged: {damage}. Name its run to use another.")
+        model.require_sound(with_state=False)
         yield model
         return
     tried: set[Checkpoint] = set()

@@ -38,8 +38,8 @@ class Manifest(BaseModel):
 class Checkpoint:
     path: Path
 
-    @classmethod
-    def write(cls, path: Path, manifest: Manifest, contents: Mapping[str, bytes]) -> "Checkpoint":
+    @staticmethod
+    def write(path: Path, manifest: Manifest, contents: Mapping[str, bytes]) -> None:
         checksums = {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}
         fields = manifest.model_dump() | {"checksums": checksums}
         sealed = files.json_text(fields | {"seal": _seal(fields)}).encode()
@@ -47,7 +47,6 @@ class Checkpoint:
             for name, data in {**contents, MANIFEST_FILE: sealed}.items():
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
                 (draft / name).write_bytes(data)
-        return cls(path)
 
     @cached_property
     def manifest(self) -> Manifest | None:
@@ -67,6 +66,12 @@ class Checkpoint:
             if with_state or not name.startswith(STATE_FOLDER)
         }
         return files.find_damage(self.path, needed)
+
+    def require_sound(self, with_state: bool) -> Manifest:
+        """For a checkpoint that the user named, which no other may stand in for."""
+        if (damage := self.find_damage(with_state)) or self.manifest is None:
+            raise TinygenError(f"{self.path} is damaged: {damage}. Name its run to use another.")
+        return self.manifest
 
     def is_ours_alone(self) -> bool:
         """Whether deleting the folder would delete nothing but what tinygen wrote."""

@@ -22,10 +22,10 @@ def train_until(last_step: int, state: TrainState, run: Run, watcher: Watcher) -
     recipe, world = state.plan.recipe, state.world
     trend = Trend(run.metrics)
     best = scores.val_loss if (scores := run.best_scores) else None
-    saved_at = time.monotonic()
+    saved_at, signal_number = time.monotonic(), 0
 
     with deferring_signals() as stop:
-        while state.step < last_step:
+        while state.step < last_step and not signal_number:
             row = _update(state)
             if state.step % recipe.eval_every == 0 or state.step == recipe.steps:
                 _validate(state, row)
@@ -42,10 +42,9 @@ def train_until(last_step: int, state: TrainState, run: Run, watcher: Watcher) -
                     run.metrics.append(row, durable=False)
                 watcher.stepped(row)
                 trend.follow(row)
-            if signal_number and state.step < recipe.steps:
-                world.gather(0)  # a launcher kills the rest when one leaves, so wait for the save
-                raise Interrupted(run, signal_number)
-        world.gather(0)
+        world.gather(0)  # a launcher kills the rest when one leaves, so wait for the last save
+    if signal_number and state.step < recipe.steps:
+        raise Interrupted(run, signal_number)
 
 
 def _update(state: TrainState) -> Row:

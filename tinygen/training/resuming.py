@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from tinygen import files, phrases
 from tinygen.config.loading import Settings, settings_of, validate
 from tinygen.config.schema import Config
-from tinygen.errors import TinygenError, UsageError
+from tinygen.errors import UsageError
 from tinygen.storage import catalogue
 from tinygen.storage.checkpoint import Checkpoint, Manifest
 from tinygen.storage.run import Run, step_of
@@ -58,8 +58,7 @@ def reopened_run(target: Run | Checkpoint, written: Settings, processes: int) ->
 @contextmanager
 def _branched(run: Run, start: Checkpoint, taken: Settings, processes: int) -> Iterator[Run]:
     """Going on from an older checkpoint would overwrite what came after, so make a new run."""
-    if (damage := start.find_damage(with_state=True)) or not (saved := start.manifest):
-        raise TinygenError(f"{start.path} is damaged: {damage}. Name its run to use another.")
+    saved = start.require_sound(with_state=True)
     before = settings_of(run.config) | saved.settings
     config = _replan(run, before, taken, saved)
     if saved.step == config.train.steps:

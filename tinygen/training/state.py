@@ -23,7 +23,7 @@ from tinygen.training.world import World
 
 STATE_FILE = f"{STATE_FOLDER}optimizer.safetensors"
 MAX_GRADIENT_NORM = 1.0
-# Guessing among a million tokens scores 14. Norms keep a ruined model's loss finite, but not low.
+# Norms can keep a ruined model's loss finite. Guessing among a million tokens scores only 14.
 MAX_SANE_LOSS = 100.0
 MAX_SANE_WEIGHT = 100.0  # in a matrix; blocks can blow up while the loss merely returns to chance
 # fp16 gradients underflow unless the loss is scaled up. The scale creeps up until they overflow.
