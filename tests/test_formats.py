@@ -1,0 +1,38 @@
+"""Runs stored by earlier releases open whole. Each fixture was written by the release it names,
+paused at step 100 of 120, and the expected values are what that release went on to compute."""
+
+import json
+import shutil
+
+import pytest
+from helpers import ROOT
+
+import tinygen
+
+
+@pytest.fixture
+def old_run(folder):
+    return shutil.copytree(ROOT / "tests/fixtures/format-1", folder / "checkpoints/book")
+
+
+def test_a_version_1_run_samples_and_scores(old_run, cli):
+    text = tinygen.load(old_run).generate("this is a", temperature=0, max_tokens=16)
+    assert text == " quiet sailor that paints the sailor.\n"
+    score = json.loads(cli("eval", "--json").out)
+    assert score["bits_per_byte"] == pytest.approx(0.756556, abs=1e-5)
+    assert "100/120" in cli("runs").out
+
+
+def test_a_version_1_run_resumes_with_the_recipe_it_began_with(old_run):
+    run = tinygen.resume(tinygen.resume(old_run, stop_at=110))
+    losses = [row.loss for row in run.metrics]
+    assert len(losses) == 120
+    assert losses[100:103] == pytest.approx([1.04211, 1.02536, 1.04999], abs=2e-3)
+    assert run.val_bits_per_byte == pytest.approx(0.7184, abs=5e-3)
+
+
+def test_a_version_1_checkpoint_branches(old_run):
+    original = tinygen.resume(old_run)
+    branch = tinygen.resume(old_run / "step-000100")
+    assert branch.path != original.path
+    assert branch.val_bits_per_byte == original.val_bits_per_byte
