@@ -1,7 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test install pins
+# Tiny Shakespeare, whole or in parts. Left empty, it is downloaded.
+CORPUS ?=
+MINUTES ?= 1 3 10
+
+.PHONY: demo test bench install pins
 
 demo: install
 	$(BIN)/tinygen train configs/default.yaml
@@ -13,6 +17,9 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/pytest
+
+bench: install
+	$(BIN)/python benchmarks/quality.py $(CORPUS) --plot data/bench.png --minutes $(MINUTES)
 
 install: .venv/installed
 

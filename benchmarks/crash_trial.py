@@ -19,7 +19,8 @@ from pathlib import Path
 CONFIG = """\
 data: {source: builtin:python-reference, val_fraction: 0.01}
 model: {layers: 2, width: 64, seq_len: 32, dropout: 0.1}
-train: {steps: 60, batch_size: 4, save_every: 1, eval_every: 7, device: cpu}
+train: {steps: 60, batch_size: 4, save_every: 1, eval_every: 7, device: cpu,
+        short_window_steps: 40, bpe_dropout: 0.2}
 """
 RUN = "checkpoints/python-reference"
 EARLY_SHARE = 0.2  # of kills, aimed at start-up: tokenizing, and making or reopening the run

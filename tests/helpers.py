@@ -13,6 +13,7 @@ from tinygen.config.loading import load_config, nest
 from tinygen.corpus.preparation import prepare
 from tinygen.model.decoder import Decoder
 from tinygen.model.shape import Shape
+from tinygen.training.sizing import make_plan
 
 ROOT = Path(__file__).parent.parent
 INPUTS = ROOT / "tests" / "inputs"
@@ -58,6 +59,11 @@ def random_decoder(arch, vocab_size=50, seq_len=16, heads=4):
 def corpus_of(source, **settings):
     """Keys are written with __ for the dot."""
     return prepare(load_config(source, {k.replace("__", "."): v for k, v in settings.items()}))
+
+
+def plan_of(source, **overrides):
+    config = load_config(source, {k.replace("__", "."): v for k, v in overrides.items()})
+    return make_plan(config, corpus_of(source, **overrides), "cpu", "fp32")
 
 
 def documents(corpus, side="train"):

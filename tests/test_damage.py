@@ -195,14 +195,15 @@ def test_the_clock_forces_a_save(config, monkeypatch):
 
 
 def test_loading_outlives_a_checkpoint_pruned_under_it(config, monkeypatch, caplog):
-    run, read_weights = tinygen.train(config, EVERY_FIVE), hugging_face.read_weights
+    run, read_shape = tinygen.train(config, EVERY_FIVE), hugging_face.read_shape
     doomed = run.best
 
-    def prune_first(folder, decoder):
+    def prune_first(folder):
+        shape = read_shape(folder)
         shutil.rmtree(doomed, ignore_errors=True)
-        read_weights(folder, decoder)
+        return shape
 
-    monkeypatch.setattr(hugging_face, "read_weights", prune_first)
+    monkeypatch.setattr(hugging_face, "read_shape", prune_first)
     assert tinygen.load(run).generate(seed=0) == tinygen.load(run.best).generate(seed=0)
     assert "damaged" not in caplog.text
 

@@ -63,7 +63,7 @@ def test_this_is_a_prompt_attends_as_a_triangle(decoder, folder):
 def test_one_pass_equals_a_pass_for_each_prefix(decoder):
     ids = random_ids(1, 17)
     batch = Batch(ids[:, :-1].numpy(), ids[:, 1:].numpy(), None)
-    one_pass = summed_loss(decoder, batch, decoder.device).item() / 16
+    one_pass = summed_loss(decoder, batch).item() / 16
     prefixes = [F.cross_entropy(decoder(ids[:, :n])[:, -1], ids[:, n]) for n in range(1, 17)]
     assert one_pass == pytest.approx(np.mean(prefixes), abs=1e-5)
 

@@ -151,9 +151,10 @@ def test_a_run_from_a_gpu_resumes_where_there_is_none(config, caplog, monkeypatc
 def test_compile_may_be_switched_on_and_off(config, monkeypatch):
     compiled, compile = [], torch.compile
 
-    def trace_only(model):  # generating C++ would take half a minute, and tests nothing of ours
+    def trace_only(model, **options):
+        """Generating C++ would take half a minute, and tests nothing of ours."""
         compiled.append(model)
-        return compile(model, backend="eager", fullgraph=True)
+        return compile(model, backend="eager", fullgraph=True, **options)
 
     monkeypatch.setattr(torch, "compile", trace_only)
     run = tinygen.train(config, stop_at=5)

@@ -128,7 +128,7 @@ def test_the_sample_is_bounded_and_spread_over_the_corpus(monkeypatch):
 
 def test_tokenize_saves_a_tokenizer_that_another_corpus_can_use(cli, config, folder):
     shown = cli("tokenize", config, "--out", "t.json").out
-    assert "vocabulary of 320" in shown
+    assert "vocabulary of 356" in shown
     assert "bytes per token" in shown
     assert "| a|" in shown
     assert "already exists" in cli("tokenize", config, "--out", "t.json", code=2).err

@@ -11,11 +11,10 @@ from helpers import (
     INPUTS,
     ROOT,
     TINY,
-    corpus_of,
     in_new_process,
     largest_difference,
+    plan_of,
     prose,
-    random_decoder,
     same_bits,
     weights,
 )
@@ -28,15 +27,10 @@ from tinygen.errors import TinygenError
 from tinygen.model import devices
 from tinygen.storage.run import Run
 from tinygen.training import state
-from tinygen.training.optimizer import Muon, Optimizer, orthogonalise
-from tinygen.training.schedule import Schedule
+from tinygen.training.objective import Objective
+from tinygen.training.optimizer import Optimizer
 from tinygen.training.sizing import make_plan
 from tinygen.training.world import World
-
-
-def plan_of(source, precision="fp32", **overrides):
-    config = load_config(source, {k.replace("__", "."): v for k, v in overrides.items()})
-    return make_plan(config, corpus_of(source, **overrides), "cpu", precision)
 
 
 def test_init_train_sample_eval_and_runs(cli, folder):
@@ -162,44 +156,9 @@ def test_dropout_and_seed_matter_and_the_callers_generator_does_not(config):
     assert not same_bits(runs[0].latest, runs[2].latest)
 
 
-@pytest.mark.parametrize("warmup", [0, 3, 10, 50])
-def test_the_rate_is_positive_at_every_step(warmup):
-    factors = [Schedule(20, 30, warmup).factor(step) for step in range(20, 30)]
-    assert all(0 < factor <= 1 for factor in factors)
-    if warmup == 3:
-        assert factors == pytest.approx([1 / 3, 2 / 3, 1, *(n / 7 for n in range(7, 0, -1))])
-
-
-def test_adamw_matches_torchs(config):
-    recipe = replace(plan_of(config).recipe, optimizer="adamw", lr=0.01, weight_decay=0.3)
-    ours, theirs = random_decoder("gpt2"), random_decoder("gpt2")
-    optimizer = Optimizer(ours, recipe)
-    groups = [{"params": [p], "weight_decay": 0.3 * (p.ndim == 2)} for p in theirs.parameters()]
-    reference = torch.optim.AdamW(groups, lr=0.005, betas=(0.9, 0.95), eps=1e-10)
-    for step in range(1, 6):
-        for a, b in zip(ours.parameters(), theirs.parameters(), strict=True):
-            a.grad = torch.randn_like(a)
-            b.grad = a.grad.clone()
-        optimizer.update(step, rate_factor=0.5)
-        reference.step()
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
-
-
-def test_muon_steps_along_orthogonalised_nesterov_momentum():
-    weight = torch.nn.Parameter(torch.zeros(32, 8))
-    muon, momentum, expected = Muon({"w": weight}), 0, 0
-    for gradient in torch.randn(4, 32, 8, generator=torch.Generator().manual_seed(0)):
-        weight.grad = gradient.clone()
-        with torch.no_grad():
-            muon.update(rate=0.1)
-        momentum = 0.9 * momentum + gradient
-        expected -= 0.1 * (32 / 8) ** 0.5 * orthogonalise((gradient + 0.9 * momentum)[None])[0]
-    torch.testing.assert_close(weight.data, expected, atol=1e-4, rtol=0)
-
-
 def test_the_training_loss_of_packed_records_is_that_of_each_alone(records_run):
     plan = make_plan(records_run.config, records_run.corpus, "cpu", "fp32")
-    plan = replace(plan, recipe=replace(plan.recipe, steps=plan.recipe.steps + 1))
+    plan = replace(plan, recipe=replace(plan.recipe, steps=plan.recipe.steps + 1, bpe_dropout=0))
     training = state.TrainState(plan, World(), records_run.checkpoints()[0])
     batch, losses = training.batches[training.step], []
     for inputs, targets, segments in zip(batch.inputs, batch.targets, batch.segments, strict=True):
@@ -209,33 +168,14 @@ def test_the_training_loss_of_packed_records_is_that_of_each_alone(records_run):
                 training.decoder(ids[None])[0], wanted, reduction="none"
             ).tolist()
     assert len(losses) < batch.inputs.size, "there should be some padding"
-    assert training.update() == (pytest.approx(sum(losses) / len(losses), rel=1e-5), len(losses))
-
-
-@pytest.mark.parametrize("size", [(3, 16, 48), (3, 48, 16)])
-def test_muon_keeps_directions_and_evens_out_their_sizes(size):
-    matrices = torch.randn(size, generator=torch.Generator().manual_seed(0)) * 1e-4
-    u, _, vh = torch.linalg.svd(matrices, full_matrices=False)
-    in_that_basis = u.mT @ orthogonalise(matrices) @ vh.mT
-    assert (in_that_basis - torch.eye(16)).abs().max() < 0.35
-    assert torch.equal(orthogonalise(torch.zeros(size)), torch.zeros(size))
-
-
-def test_a_narrow_model_is_not_made_deep_to_compensate(config):
-    assert plan_of("book.txt", model__width=8).shape.layers == 2
+    assert training.update().item() == pytest.approx(sum(losses) / len(losses), rel=1e-5)
+    assert training.last_batch.target_count == len(losses)
 
 
 def test_a_saved_word_tokenizer_trains(cli, config):
     cli("tokenize", config, "--set", "tokenizer.kind=word", "--out", "words.json")
     run = tinygen.train(config, {"tokenizer.path": "words.json"}, stop_at=5)
     assert tinygen.resume(run).config.tokenizer.vocab_size < 257
-
-
-def test_auto_fits_the_records_and_any_head_count(folder):
-    (folder / "a.txt").write_text("ab\n" * 99 + "x" * 70)
-    plan = plan_of("a.txt", data__format="lines", data__val_fraction=0, model__heads=7)
-    assert plan.shape.seq_len == 96
-    assert plan.shape.width % 14 == 0
 
 
 @pytest.mark.parametrize("key", ["train.lr", "train.muon_lr"])
@@ -293,7 +233,7 @@ def test_what_cannot_fit_is_refused_before_it_is_allocated(config, folder, setti
 
 
 def test_running_out_of_memory_names_the_micro_batch(config, monkeypatch):
-    monkeypatch.setattr(state, "summed_loss", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(Objective, "forward", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(TinygenError, match=r"train\.micro_batch_size=4"):
         tinygen.train(config)
 
@@ -316,7 +256,6 @@ def test_the_gpu_decides_the_precision(major, precision, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
     assert devices.pick_device(None) == "cuda"
     assert devices.pick_precision(None, "cuda") == precision
-    assert devices.pick_precision(None, "cpu") == "fp32"
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -329,7 +268,7 @@ def test_half_precision_learns_as_full_does_and_resumes_exactly(config, precisio
 
 def test_an_fp16_overflow_lowers_the_scale_and_redoes_the_step(config, monkeypatch):
     monkeypatch.setattr(state, "FIRST_LOSS_SCALE", 2.0**30)
-    training = state.TrainState(plan_of(config, precision="fp16"), World())
+    training = state.TrainState(plan_of(config, train__precision="fp16"), World())
     training.update()
     assert training.step == 1
     assert 1 < training.loss_scale < 2**30

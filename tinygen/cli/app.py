@@ -1,6 +1,8 @@
 """The `tinygen` command. Commands import what they need when they run, so help is instant."""
 
+import atexit
 import errno
+import gc
 import sys
 from typing import Annotated
 
@@ -52,6 +54,8 @@ def build_app() -> typer.Typer:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:  # the process is ours
+        _calm_the_collector()
     console.set_up()
     try:
         build_app()(arguments, prog_name="tinygen")
@@ -61,6 +65,13 @@ def main(arguments: list[str] | None = None) -> None:
     except OSError as error:
         console.say(f"Error: {_describe(error)}")
         sys.exit(1)
+
+
+def _calm_the_collector() -> None:
+    """Importing torch makes half a million objects that live for ever. Searching them for garbage
+    again and again, and once more at exit, would take a third of a short command's time."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
 
 def _describe(error: OSError) -> str:

@@ -137,7 +137,9 @@ class TrainConfig(Section):
     lr: Auto[Annotated[Real, Field(gt=0, le=1e6)]] = None
     muon_lr: Auto[Annotated[Real, Field(gt=0, le=1e6)]] = None
     warmup_steps: Auto[Annotated[Whole, Field(ge=0, le=10**9)]] = None
+    short_window_steps: Auto[Annotated[Whole, Field(ge=0, le=10**9)]] = None
     weight_decay: Auto[Annotated[Real, Field(ge=0, le=1e6)]] = None
+    bpe_dropout: Auto[Annotated[Real, Field(ge=0, le=1)]] = None
     eval_every: Auto[Count] = None
     save_every: Auto[Count] = None
     device: Auto[Device] = None

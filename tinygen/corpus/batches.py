@@ -31,6 +31,12 @@ class Batch:
         segments = None if self.segments is None else self.segments[rows]
         return Batch(self.inputs[rows], self.targets[rows], segments)
 
+    def cut(self, windows: int) -> "Batch":
+        """Each row as that many shorter ones."""
+        shape = (len(self) * windows, -1)
+        segments = None if self.segments is None else self.segments.reshape(shape)
+        return Batch(self.inputs.reshape(shape), self.targets.reshape(shape), segments)
+
     @property
     def target_count(self) -> int:
         return int((self.targets != IGNORED).sum())

@@ -23,7 +23,7 @@ from tinygen.errors import TinygenError, UsageError
 
 log = logging.getLogger(__name__)
 
-CACHE_VERSION = 1  # raise it when the same files and settings should give other tokens
+CACHE_VERSION = 2  # raise it when the same files and settings should give other tokens
 MIN_TRAIN_BYTES = 32
 PROGRESS_CHARS = 1 << 18
 

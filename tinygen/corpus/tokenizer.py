@@ -63,6 +63,13 @@ class Tokenizer:
         model = json.loads(self.to_json())["model"]
         return self.vocab.get(model.get("unk_token"), model.get("unk_id"))
 
+    @cached_property
+    def merges(self) -> dict[int, tuple[int, int]]:
+        """The two tokens that each merged one was made from. Only BPE has any."""
+        pairs = json.loads(self.to_json())["model"].get("merges", ())
+        vocab = self.vocab
+        return {vocab[a + b]: (vocab[a], vocab[b]) for a, b in pairs if a + b in vocab}
+
     def unknown_words(self, text: str) -> list[str]:
         encoding = self.backend.encode(text)
         spans = zip(encoding.ids, encoding.offsets, strict=True)

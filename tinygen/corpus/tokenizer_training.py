@@ -9,13 +9,12 @@ from pathlib import Path
 import tokenizers
 from tokenizers import Regex, decoders, models, pre_tokenizers, processors, trainers
 
-from tinygen.config.schema import TokenizerConfig
+from tinygen.config.schema import BYTE_LEVEL_VOCAB_SIZE, TokenizerConfig
 from tinygen.corpus.chunks import Chunk
 from tinygen.corpus.tokenizer import SEPARATOR, Tokenizer, read_backend
 
 SAMPLE_CHARS = 4_000_000
 SHORT_RECORD_CHARS = 16
-MIN_BPE_VOCAB_SIZE = 320
 MAX_CHARACTER_VOCAB_SIZE = 16_384
 WORD_VOCAB_SIZE = 8192
 UNKNOWN = "<unk>"
@@ -34,7 +33,7 @@ def train_tokenizer(config: TokenizerConfig, sample: list[str], records: bool) -
         size = config.vocab_size or MAX_CHARACTER_VOCAB_SIZE
         backend = _train_bytes(_wide_characters(sample), size, min_frequency=1)
     else:
-        size = config.vocab_size or _bpe_vocab_size(sample, characters)
+        size = config.vocab_size or _bpe_vocab_size(sample)
         backend = _train_bytes(_without_long_runs(sample), size, min_frequency=2)
     return _framed(backend, records)
 
@@ -61,11 +60,11 @@ def sample_evenly(chunks: Iterable[Chunk], total_chars: int) -> list[str]:
     return sample
 
 
-def _bpe_vocab_size(sample: list[str], characters: int) -> int:
+def _bpe_vocab_size(sample: list[str]) -> int:
     """More text can teach more tokens. A large script needs its common characters on top."""
     script = sum(count >= 20 for count in Counter(_wide_characters(sample)).values())
-    size = math.ceil((math.sqrt(characters) + script) / 64) * 64
-    return max(size, MIN_BPE_VOCAB_SIZE)
+    merges = 1.2 * math.sqrt(sum(len(text.encode()) for text in sample)) + script
+    return math.ceil((BYTE_LEVEL_VOCAB_SIZE + merges) / 64) * 64
 
 
 def _train_bytes(texts: Iterator[str], size: int, min_frequency: int) -> tokenizers.Tokenizer:

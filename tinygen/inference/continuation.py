@@ -39,7 +39,9 @@ class Continuation:
         text, self.to_skip = text[self.to_skip :], max(0, self.to_skip - len(text))
         if text and self.has_space:
             text, self.has_space = text.removeprefix(" "), False
-        text = self.held + text
+        return self._before_stops(self.held + text) if self.stops else text
+
+    def _before_stops(self, text: str) -> str:
         if found := [text.index(stop) for stop in self.stops if stop in text]:
             self.reason = "stop"
             return text[: min(found)]

@@ -24,29 +24,31 @@ class Sampler:
     ) -> None:
         self.sampling = sampling
         self.streams = [np.random.default_rng(seed) for seed in seeds]
-        self.never = never
         self.seen = np.zeros((len(prompts), vocab_size), bool)
-        self.barred = np.zeros_like(self.seen)  # from the next draw
+        # Added to the logits: zero, or minus infinity for a token that may not be drawn.
+        self.lasting_bar = np.zeros((1, vocab_size))
+        self.lasting_bar[:, never] = -np.inf
+        self.bar = self.lasting_bar.repeat(len(prompts), axis=0)
         for row, prompt in enumerate(prompts):
             self.seen[row, prompt.penalised] = True
             if prompt.first_choices is not None:
-                self.barred[row] = True
-                self.barred[row, prompt.first_choices] = False
-        self.barred[:, never] = True
+                self.bar[row, ~np.isin(np.arange(vocab_size), prompt.first_choices)] = -np.inf
 
     def __call__(self, logits: Scores) -> list[int]:
-        logits = penalise_repeats(logits, self.seen, self.sampling.repetition_penalty)
-        logits = np.where(self.barred, -np.inf, logits)
+        logits = penalise_repeats(logits, self.seen, self.sampling.repetition_penalty) + self.bar
+        self.bar = self.lasting_bar
+        tokens: list[int]
         if self.sampling.temperature == 0 or self.sampling.top_k == 1:
-            tokens = logits.argmax(axis=1)
+            tokens = logits.argmax(axis=1).tolist()
         else:
-            draws = np.array([stream.random() for stream in self.streams])
             totals = odds(logits, self.sampling).cumsum(axis=1)
-            tokens = (totals > draws[:, None] * totals[:, -1:]).argmax(axis=1)
-        self.seen[np.arange(len(tokens)), tokens] = True
-        self.barred[:] = False
-        self.barred[:, self.never] = True
-        return [int(token) for token in tokens]
+            tokens = [
+                int(row.searchsorted(stream.random() * row[-1], side="right"))
+                for row, stream in zip(totals, self.streams, strict=True)
+            ]
+        for row, token in enumerate(tokens):
+            self.seen[row, token] = True
+        return tokens
 
 
 def penalise_repeats(logits: Scores, seen: NDArray[np.bool_], penalty: float) -> Scores:
@@ -57,10 +59,10 @@ def penalise_repeats(logits: Scores, seen: NDArray[np.bool_], penalty: float) ->
 
 def odds(logits: Scores, sampling: Sampling) -> Scores:
     """Each token's chance against the likeliest's, after temperature, top-k, top-p and min-p."""
+    weights: Scores = logits - logits.max(axis=1, keepdims=True)
     with np.errstate(over="ignore"):  # a temperature near zero
-        weights: Scores = np.exp(
-            (logits - logits.max(axis=1, keepdims=True)) / sampling.temperature
-        )
+        weights /= sampling.temperature
+    np.exp(weights, out=weights)
     if sampling.top_k or sampling.top_p < 1:
         order = np.argsort(-weights, axis=1, kind="stable")
         ranked = np.take_along_axis(weights, order, axis=1)
@@ -68,5 +70,6 @@ def odds(logits: Scores, sampling: Sampling) -> Scores:
         likelier = ranked.cumsum(axis=1) - ranked
         ranked[likelier >= sampling.top_p * ranked.sum(axis=1, keepdims=True)] = 0
         np.put_along_axis(weights, order, ranked, axis=1)
-    weights[weights < sampling.min_p] = 0
+    if sampling.min_p:
+        weights[weights < sampling.min_p] = 0
     return weights

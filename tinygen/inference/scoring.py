@@ -1,7 +1,6 @@
 """How well a model predicts text."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
@@ -13,6 +12,7 @@ from tinygen.corpus.batches import IGNORED, Batch, scoring_batches
 from tinygen.corpus.tokenizer import Tokenizer
 from tinygen.corpus.tokens import Tokens
 from tinygen.model.decoder import Decoder
+from tinygen.model.devices import send
 
 TOKENS_PER_BATCH = 2048
 
@@ -29,12 +29,16 @@ class Score:
         return math.exp(min(self.loss, 700))  # past that, a float overflows
 
 
-def summed_loss(model: Callable[..., Tensor], batch: Batch, device: torch.device) -> Tensor:
+def tensors_of(batch: Batch, device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
+    segments = None if batch.segments is None else send(batch.segments, device)
+    return send(batch.inputs, device), send(batch.targets, device), segments
+
+
+def summed_loss(decoder: Decoder, batch: Batch) -> Tensor:
     """Nats over every target of the batch, from one masked pass."""
-    inputs, targets = (torch.from_numpy(ids).to(device) for ids in (batch.inputs, batch.targets))
-    segments = None if batch.segments is None else torch.from_numpy(batch.segments).to(device)
-    logits = model(inputs, segments).flatten(0, 1)  # (B * T, V)
-    return F.cross_entropy(logits.float(), targets.flatten(), ignore_index=IGNORED, reduction="sum")
+    inputs, targets, segments = tensors_of(batch, decoder.device)
+    logits = decoder(inputs, segments).flatten(0, 1)  # (B * T, V)
+    return F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="sum")
 
 
 @torch.inference_mode()
@@ -43,7 +47,7 @@ def total_nats(decoder: Decoder, tokens: Tokens, part: int = 0, parts: int = 1) 
     seq_len = decoder.shape.seq_len
     batches = scoring_batches(tokens, seq_len, max(1, TOKENS_PER_BATCH // seq_len))
     mine = islice(batches, part, None, parts)
-    return sum(summed_loss(decoder, batch, decoder.device).item() for batch in mine)
+    return sum(summed_loss(decoder, batch).item() for batch in mine)
 
 
 def score_of(nats: float, tokens: Tokens, tokenizer: Tokenizer) -> Score:

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -10,6 +11,8 @@ from tinygen.model.masks import Mask
 from tinygen.model.norms import RMSNorm
 from tinygen.model.positions import Rotation
 from tinygen.model.shape import NORM_EPSILON, Shape
+
+MAX_EXPLICIT_KEYS = 512  # the explicit path keeps a weight for every query and key
 
 
 class CausalSelfAttention(nn.Module):
@@ -41,25 +44,32 @@ class CausalSelfAttention(nn.Module):
         weights: list[Tensor] | None = None,
     ) -> Tensor:
         """Given a `weights` list, take the explicit path and append the attention weights to it."""
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)  # each (B, T, H, D)
+        heads = self.qkv(x).unflatten(-1, (3, self.heads, -1))  # (B, T, 3, H, D)
+        q, k, v = heads.permute(2, 0, 3, 1, 4).contiguous().unbind()  # each (B, H, T, D)
         q, k = rotate(self.query_norm(q)), rotate(self.key_norm(k))
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # each (B, H, T, D)
         if cache is not None:
             k, v = cache.extend(k, v)  # each (B, H, S, D)
 
-        if weights is None:
+        if weights is not None:
+            weights.append(self.explicit_weights(q, k, mask))
+            mixed = weights[-1] @ v
+        elif _explicit_is_faster(v):
+            mixed = self.explicit_weights(q, k, mask) @ v
+        else:
             mixed = F.scaled_dot_product_attention(
                 q, k, v, attn_mask=mask.fused, is_causal=mask.is_plain_triangle
             )
-        else:
-            weights.append(self.explicit_weights(q, k, mask))
-            mixed = weights[-1] @ v
         output: Tensor = self.out(mixed.transpose(1, 2).flatten(2))  # (B, T, C)
         return output
 
     def explicit_weights(self, q: Tensor, k: Tensor, mask: Mask) -> Tensor:
         """What the fused kernel computes without ever storing it."""
-        scores = q @ k.transpose(-2, -1) / math.sqrt(q.size(-1))  # (B, H, T, S)
+        scores = q / math.sqrt(q.size(-1)) @ k.transpose(-2, -1)  # (B, H, T, S)
         # exp(-inf) is exactly zero, so the visible keys share all of the weight.
         scores = scores.masked_fill(~mask.visible(self.tril), -math.inf)
         return scores.softmax(dim=-1)
+
+
+def _explicit_is_faster(values: Tensor) -> bool:
+    """On a CPU, the fused kernel's backward pass is several times slower in bf16 than in fp32."""
+    return values.is_cpu and values.dtype == torch.bfloat16 and values.size(2) <= MAX_EXPLICIT_KEYS

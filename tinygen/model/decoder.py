@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from tinygen.model import masks
 from tinygen.model.attention import CausalSelfAttention
 from tinygen.model.cache import LayerCache
+from tinygen.model.dropout import drop_out
 from tinygen.model.norms import RMSNorm
 from tinygen.model.positions import LearntPositions, RotaryPositions, Rotation
 from tinygen.model.shape import NORM_EPSILON, Shape
@@ -49,7 +50,7 @@ class Block(nn.Module):
         self.attention = CausalSelfAttention(shape, triangle)
         self.mlp_norm = norm(shape.width, eps=NORM_EPSILON)
         self.mlp = mlp(shape)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = dropout
 
     def forward(
         self,
@@ -59,9 +60,9 @@ class Block(nn.Module):
         cache: LayerCache | None,
         weights: list[Tensor] | None,
     ) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), mask, rotate, cache, weights))
-        output: Tensor = x + self.dropout(self.mlp(self.mlp_norm(x)))
-        return output
+        rate = self.dropout if self.training else 0
+        x = x + drop_out(self.attention(self.attention_norm(x), mask, rotate, cache, weights), rate)
+        return x + drop_out(self.mlp(self.mlp_norm(x)), rate)
 
 
 class Decoder(nn.Module):
@@ -74,7 +75,7 @@ class Decoder(nn.Module):
         self.register_buffer("tril", masks.causal_triangle(shape.seq_len), persistent=False)
         self.embedding = nn.Embedding(shape.vocab_size, shape.width)
         self.positions = positions(shape)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = dropout
         self.blocks = nn.ModuleList(Block(shape, self.tril, dropout) for _ in range(shape.layers))
         self.norm = norm(shape.width, eps=NORM_EPSILON)
 
@@ -92,17 +93,28 @@ class Decoder(nn.Module):
         weights:   a list to receive each layer's (B, H, T, S) attention weights.
         last_only: give (B, 1, V), which is all that generation needs.
         """
+        x = self.states(ids, segments, cache, weights)
+        return F.linear(x[:, -1:] if last_only else x, self.embedding.weight)  # tied weights
+
+    def states(
+        self,
+        ids: Tensor,
+        segments: Tensor | None = None,
+        cache: list[LayerCache] | None = None,
+        weights: list[Tensor] | None = None,
+    ) -> Tensor:
+        """(B, T, C): what each position expects next. A logit is its match with an embedding."""
         queries = ids.size(1)
         keys = queries + (cache[0].length if cache else 0)
         mask = masks.Mask.build(self.tril, queries, keys, segments)
         positions = masks.positions(segments, queries, keys, ids.device)
 
         x, rotate = self.positions(self.embedding(ids), positions)  # (B, T, C)
-        x = self.dropout(x)
+        x = drop_out(x, self.dropout if self.training else 0)
         for layer, block in enumerate(self.blocks):
             x = block(x, mask, rotate, cache[layer] if cache else None, weights)
-        x = self.norm(x[:, -1:] if last_only else x)
-        return F.linear(x, self.embedding.weight)  # the output layer is the embedding again
+        output: Tensor = self.norm(x)
+        return output
 
     @property
     def device(self) -> torch.device:

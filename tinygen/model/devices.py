@@ -1,6 +1,9 @@
 """Which device to compute on, and at what precision."""
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from tinygen.config.schema import Device, Precision
 from tinygen.errors import UsageError
@@ -17,13 +20,28 @@ def pick_device(asked: Device | None) -> Device:
 
 
 def pick_precision(asked: Precision | None, device: Device) -> Precision:
-    """A CPU without matrix units emulates 16-bit floats, at up to a hundredth of the speed."""
+    """The fastest that the device computes natively."""
     if device != "cuda":
-        return asked or "fp32"
+        return asked or ("bf16" if device == "cpu" and cpu_has_bf16() else "fp32")
     major, _ = torch.cuda.get_device_capability()
     if asked == "bf16" and major < 8:
         raise UsageError("This GPU has no bf16. Set train.precision to auto, fp16 or fp32.")
     return asked or ("bf16" if major >= 8 else "fp16" if major == 7 else "fp32")
+
+
+def cpu_has_bf16() -> bool:
+    """Other CPUs emulate it, at up to a hundredth of the speed. Fast products need oneDNN, too."""
+    return torch.backends.mkldnn.is_available() and bool(
+        torch.cpu.get_capabilities().get("avx512_bf16")
+    )
+
+
+def send(array: NDArray[np.int64], device: torch.device) -> Tensor:
+    """A plain copy to a CUDA device waits for all queued work. One from pinned memory does not."""
+    tensor = torch.from_numpy(array)
+    if device.type == "cuda":
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def _is_available(device: Device) -> bool:

@@ -26,11 +26,11 @@ def left_padding(lengths: list[int], size: int) -> Tensor:
 
 def positions(segments: Tensor | None, queries: int, keys: int, device: torch.device) -> Tensor:
     """(B or 1, T): how far each query is into its segment."""
-    columns = torch.arange(keys, device=device)[None]  # (1, S)
-    if segments is not None:
-        opens = segments != segments.roll(1, dims=1)  # (B, S)
-        columns = columns - (columns * opens).cummax(dim=1).values
-    return columns[:, -queries:]
+    if segments is None:
+        return torch.arange(keys - queries, keys, device=device)[None]
+    columns = torch.arange(keys, device=device)  # (S,)
+    opens = segments != segments.roll(1, dims=1)  # (B, S)
+    return (columns - (columns * opens).cummax(dim=1).values)[:, -queries:]
 
 
 @dataclass(frozen=True)

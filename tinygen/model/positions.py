@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from tinygen.model.shape import ROTARY_BASE, Shape
+from tinygen.model.shape import Shape
 
 Rotation = Callable[[Tensor], Tensor]
 
@@ -31,18 +31,18 @@ class RotaryPositions(nn.Module):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        speeds = ROTARY_BASE ** -(torch.arange(0, shape.head_size, 2) / shape.head_size)
+        speeds = shape.rotary_base ** -(torch.arange(0, shape.head_size, 2) / shape.head_size)
         angles = torch.arange(shape.seq_len)[:, None] * speeds  # (seq_len, D / 2)
         cos, sin = angles.cos(), angles.sin()
         self.register_buffer("cos", torch.cat([cos, cos], dim=-1), persistent=False)
         self.register_buffer("sin", torch.cat([-sin, sin], dim=-1), persistent=False)
 
     def forward(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Rotation]:
-        rows = positions[..., None]  # (B, T, 1), so that all heads turn alike
+        rows = positions[:, None]  # (B, 1, T), so that all heads turn alike
         return x, partial(_rotate, cos=self.cos[rows], sin=self.sin[rows])
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """(B, T, H, D): channel i and channel i + D / 2 turn together, as a point in a plane."""
+    """(B, H, T, D): channel i and channel i + D / 2 turn together, as a point in a plane."""
     partners = heads.roll(heads.size(-1) // 2, dims=-1)
-    return (heads * cos + partners * sin).to(heads.dtype)
+    return (heads * cos.type_as(heads)).addcmul_(partners, sin.type_as(heads))

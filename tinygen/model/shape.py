@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from tinygen.config.schema import Arch
 
 NORM_EPSILON = 1e-5
-ROTARY_BASE = 10_000.0
 MLP_RATIO: dict[Arch, int] = {"modern": 2, "gpt2": 4}
 
 
@@ -18,6 +17,7 @@ class Shape:
     heads: int
     width: int
     mlp_width: int
+    rotary_base: float = 10_000.0  # the slowest rotation takes about this many tokens a radian
 
     @property
     def head_size(self) -> int:
@@ -30,15 +30,15 @@ class Shape:
         else:  # biases, norms and learnt positions
             vectors = self.layers * (9 * self.width + self.mlp_width)
             vectors += (2 + self.seq_len) * self.width
-        return self._matrix_parameters + vectors
+        return self.matrix_parameters + vectors
 
     @property
     def flops_per_token(self) -> int:
         """For training: one pass forward and two passes' worth backward."""
-        return 6 * (self._matrix_parameters + self.layers * self.seq_len * self.width)
+        return 6 * (self.matrix_parameters + self.layers * self.seq_len * self.width)
 
     @property
-    def _matrix_parameters(self) -> int:
+    def matrix_parameters(self) -> int:
         mlp_matrices = 3 if self.arch == "modern" else 2
         block = 4 * self.width**2 + mlp_matrices * self.width * self.mlp_width
         return self.layers * block + self.vocab_size * self.width

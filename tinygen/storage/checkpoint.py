@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from tinygen import files
 from tinygen.errors import TinygenError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_FILE = "tinygen.json"
 STATE_FOLDER = "state/"
 

@@ -11,7 +11,7 @@ from tinygen import files
 from tinygen.config.schema import Arch, Sampling
 from tinygen.corpus.tokenizer import SEPARATOR, Tokenizer
 from tinygen.model.decoder import Decoder
-from tinygen.model.shape import NORM_EPSILON, ROTARY_BASE, Shape
+from tinygen.model.shape import NORM_EPSILON, Shape
 from tinygen.storage.weight_names import from_hugging_face, to_hugging_face
 
 ARCH_OF_MODEL_TYPE: dict[str, Arch] = {"qwen3": "modern", "gpt2": "gpt2"}
@@ -23,6 +23,7 @@ SHAPE_KEYS: dict[Arch, dict[str, str]] = {
         "heads": "num_attention_heads",
         "width": "hidden_size",
         "mlp_width": "intermediate_size",
+        "rotary_base": "rope_theta",
     },
     "gpt2": {
         "vocab_size": "vocab_size",
@@ -60,20 +61,20 @@ def read_model(folder: Path) -> tuple[Decoder, Tokenizer, SampleRules]:
     tokenizer = Tokenizer.load(folder / "tokenizer.json")
     generation = json.loads((folder / "generation_config.json").read_bytes())
     rules = SampleRules(generation.get("suppress_tokens", []), generation["max_new_tokens"])
-    decoder = Decoder(read_shape(folder))
-    read_weights(folder, decoder)
-    return decoder, tokenizer, rules
+    return read_decoder(folder), tokenizer, rules
+
+
+def read_decoder(folder: Path, dropout: float = 0.0) -> Decoder:
+    decoder = Decoder(read_shape(folder), dropout)
+    theirs = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    decoder.load_state_dict(from_hugging_face(theirs, [*decoder.state_dict()], decoder.shape.arch))
+    return decoder
 
 
 def read_shape(folder: Path) -> Shape:
     config = json.loads((folder / "config.json").read_bytes())
     arch = ARCH_OF_MODEL_TYPE[config["model_type"]]
     return Shape(arch, **{ours: config[theirs] for ours, theirs in SHAPE_KEYS[arch].items()})
-
-
-def read_weights(folder: Path, decoder: Decoder) -> None:
-    theirs = safetensors.torch.load((folder / "model.safetensors").read_bytes())
-    decoder.load_state_dict(from_hugging_face(theirs, [*decoder.state_dict()], decoder.shape.arch))
 
 
 def _model_config(shape: Shape, separator: int) -> dict[str, Any]:
@@ -88,7 +89,6 @@ def _model_config(shape: Shape, separator: int) -> dict[str, Any]:
             "hidden_act": "silu",
             "attention_bias": False,
             "rms_norm_eps": NORM_EPSILON,
-            "rope_theta": ROTARY_BASE,
         }
     else:
         own = {

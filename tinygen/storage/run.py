@@ -58,7 +58,7 @@ class Run:
     @property
     def info(self) -> RunInfo:
         try:
-            return RunInfo(**read_versioned(self.path / INFO_FILE))
+            return _migrated(RunInfo(**read_versioned(self.path / INFO_FILE)))
         except ValueError:
             raise TinygenError(
                 f"{self.path / INFO_FILE} is damaged. Restore it from a copy; "
@@ -195,6 +195,13 @@ class Run:
 
 class RunInUseError(TinygenError):
     pass
+
+
+def _migrated(info: RunInfo) -> RunInfo:
+    """An older run's settings, with what it did for each key that it did not have."""
+    if info.format_version < 2:
+        info.settings |= {"train.short_window_steps": 0, "train.bpe_dropout": 0.0}
+    return info
 
 
 def step_of(checkpoint: Path) -> int:

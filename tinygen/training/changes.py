@@ -18,6 +18,7 @@ MACHINE_KEYS = ("train.device", "train.precision", "train.compile")
 RECIPE_KEYS = (
     *("train.steps", "train.micro_batch_size", "train.eval_every", "train.save_every"),
     *("train.lr", "train.muon_lr", "train.warmup_steps", "train.weight_decay", "model.dropout"),
+    *("train.short_window_steps", "train.bpe_dropout"),
 )
 
 

@@ -9,6 +9,7 @@ import torch
 
 from tinygen import phrases
 from tinygen.errors import TinygenError
+from tinygen.model.devices import cpu_has_bf16
 from tinygen.storage.run import Run
 from tinygen.training import memory
 from tinygen.training.loop import train_until
@@ -45,6 +46,8 @@ def launch(
 def _train(plan: Plan, run: Run, last_step: int, world: World, watcher: Watcher) -> None:
     if world.is_leader:
         watcher.planned(plan, run, world.size)
+        if (plan.recipe.device, plan.recipe.precision) == ("cpu", "bf16") and not cpu_has_bf16():
+            log.warning("This CPU only emulates bf16. Set train.precision=auto to go much faster.")
     with memory.explaining_exhaustion(plan):
         state = TrainState(plan, world, next(iter(run.checkpoints()), None))
         try:

@@ -3,17 +3,21 @@
 import math
 import time
 
+import torch
+
+from tinygen.config.schema import Device
 from tinygen.inference.scoring import score_of, total_nats
 from tinygen.inference.text_model import TextModel
 from tinygen.storage.checkpoint import Checkpoint, Manifest
 from tinygen.storage.metrics import Row
 from tinygen.storage.run import Run
 from tinygen.training.signals import Interrupted, deferring_signals
-from tinygen.training.state import DivergedError, TrainState
+from tinygen.training.state import DivergedError, TrainState, require_sane_loss
 from tinygen.training.trend import Trend
 from tinygen.training.watcher import Watcher
 
 MAX_UNSAVED_SECONDS = 120
+STEPS_PER_READING: dict[Device, int] = {"cpu": 1, "mps": 4, "cuda": 8}
 PREVIEWS = 4
 PREVIEW_TOKENS = 32
 
@@ -26,12 +30,15 @@ def train_until(last_step: int, state: TrainState, run: Run, watcher: Watcher) -
 
     with deferring_signals() as stop:
         while state.step < last_step and not signal_number:
-            row = _update(state)
+            *earlier, row = _update(state, last_step)
             if state.step % recipe.eval_every == 0 or state.step == recipe.steps:
                 _validate(state, row)
             signal_number = int(max(world.gather(stop.signal_number)))  # all stop, or none
 
             if world.is_leader:
+                for each in earlier:
+                    run.metrics.append(each, durable=False)
+                    watcher.stepped(each)
                 is_best = row.val_loss is not None and (best is None or row.val_loss < best)
                 is_due = state.step % recipe.save_every == 0 or state.step == last_step
                 is_overdue = time.monotonic() - saved_at > MAX_UNSAVED_SECONDS
@@ -47,12 +54,22 @@ def train_until(last_step: int, state: TrainState, run: Run, watcher: Watcher) -
         raise Interrupted(run, signal_number)
 
 
-def _update(state: TrainState) -> Row:
+def _update(state: TrainState, last_step: int) -> list[Row]:
+    """Take a few steps, and only then read their losses, which makes a GPU drain its queue."""
+    recipe, first = state.plan.recipe, state.step
+    intervals = (recipe.eval_every, recipe.save_every, STEPS_PER_READING[recipe.device])
+    steps = range(first, min(last_step, *(first + n - first % n for n in intervals)))
     started = time.perf_counter()
-    lr = state.plan.recipe.lr * state.schedule.factor(state.step)
-    loss, tokens = state.update()
-    seconds = round(time.perf_counter() - started, 6)
-    return Row(step=state.step, loss=loss, lr=lr, tokens=tokens, seconds=seconds)
+    taken = [(state.update(), state.last_batch.target_count) for _ in steps]
+    losses = state.world.add_up(torch.stack([loss for loss, _ in taken]).tolist())
+    seconds = round((time.perf_counter() - started) / len(steps), 6)
+
+    rows = []
+    for step, loss, (_, tokens) in zip(steps, losses, taken, strict=True):
+        require_sane_loss(loss)
+        lr = recipe.lr * state.schedule.factor(step)
+        rows.append(Row(step=step + 1, loss=loss, lr=lr, tokens=tokens, seconds=seconds))
+    return rows
 
 
 def _validate(state: TrainState, row: Row) -> None:

@@ -1,10 +1,11 @@
 """Muon for the blocks' matrices, AdamW for the rest.
 
-Both are written out here. torch.optim's Muon computes in bf16, which most CPUs emulate twenty
-times slower, and constructing any of its optimizers adds two seconds to every start.
+Both are written out here. torch.optim's Muon always computes in bf16, which most CPUs emulate
+twenty times slower, and constructing any of its optimizers adds two seconds to every start.
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -19,15 +20,12 @@ class Optimizer:
     def __init__(self, decoder: Decoder, recipe: Recipe) -> None:
         weights = dict(decoder.named_parameters())
         matrices = {name: w for name, w in weights.items() if w.ndim == 2}
-        for_muon = {
-            name: w
-            for name, w in matrices.items()
-            if recipe.optimizer == "muon" and name.startswith("blocks.")
-        }
+        with_muon = recipe.optimizer == "muon"
+        for_muon = {n: w for n, w in matrices.items() if with_muon and n.startswith("blocks.")}
         for_adamw = {name: w for name, w in weights.items() if name not in for_muon}
         self.recipe = recipe
-        self.muon = Muon(for_muon)
-        self.adamw = AdamW(for_adamw)
+        self.muon = Muon(for_muon, torch.bfloat16 if recipe.precision == "bf16" else torch.float32)
+        self.adamw = EmbeddingAdamW(for_adamw) if with_muon else AdamW(for_adamw)
         self.decayed = [
             (weight, recipe.muon_lr if name in for_muon else recipe.lr)
             for name, weight in matrices.items()
@@ -36,8 +34,10 @@ class Optimizer:
     @torch.no_grad()
     def update(self, step: int, rate_factor: float) -> None:
         """`step` counts from 1."""
-        for weight, rate in self.decayed:
-            weight.mul_(1 - rate * rate_factor * self.recipe.weight_decay)
+        decay = rate_factor * self.recipe.weight_decay
+        torch._foreach_mul_(
+            [weight for weight, _ in self.decayed], [1 - rate * decay for _, rate in self.decayed]
+        )
         self.muon.update(self.recipe.muon_lr * rate_factor)
         self.adamw.update(self.recipe.lr * rate_factor, step)
 
@@ -54,35 +54,52 @@ class Optimizer:
 class Muon:
     """Momentum, with each matrix's update made orthogonal so that rare directions learn too."""
 
-    MOMENTUM = 0.9
+    MOMENTUM = 0.85
 
-    def __init__(self, weights: Weights) -> None:
-        self.weights = weights
+    def __init__(self, weights: Weights, dtype: torch.dtype = torch.float32) -> None:
+        self.weights: list[Tensor] = list(weights.values())
         self.momenta = _zeros_like(weights)
-        self.names_by_shape: dict[torch.Size, list[str]] = defaultdict(list)
-        for name, weight in weights.items():
-            self.names_by_shape[weight.shape].append(name)
+        self.dtype = dtype
 
     def update(self, rate: float) -> None:
-        for (rows, columns), names in self.names_by_shape.items():
-            weights: list[Tensor] = [self.weights[name] for name in names]
-            momenta, gradients = [self.momenta[name] for name in names], _gradients(weights)
-            torch._foreach_lerp_(momenta, gradients, 1 - self.MOMENTUM)
-            nesterov = torch.stack(torch._foreach_lerp(gradients, momenta, self.MOMENTUM))
-            scale = max(1, rows / columns) ** 0.5
-            torch._foreach_add_(weights, orthogonalise(nesterov).unbind(), alpha=-rate * scale)
+        if not self.weights:
+            return
+        momenta, gradients = list(self.momenta.values()), _gradients(self.weights)
+        torch._foreach_lerp_(momenta, gradients, 1 - self.MOMENTUM)
+        nesterov = _pieces(torch._foreach_lerp(gradients, momenta, self.MOMENTUM))
+        for shape, weights in _pieces(self.weights).items():
+            steps = orthogonalise(torch.stack(nesterov[shape]).to(self.dtype))
+            torch._foreach_add_(weights, steps.float().unbind(), alpha=-rate)
 
 
-def orthogonalise(matrices: Tensor, iterations: int = 5) -> Tensor:
+def _pieces(matrices: Iterable[Tensor]) -> dict[torch.Size, list[Tensor]]:
+    """Views, grouped by shape. A tall matrix is several stacked, such as query, key and value,
+    whose gradients differ in size. Cut into squares, each gets a full step."""
+    groups = defaultdict(list)
+    for matrix in matrices:
+        for piece in matrix.split(matrix.size(1)):
+            groups[piece.shape].append(piece)
+    return groups
+
+
+def orthogonalise(matrices: Tensor, iterations: int = 4) -> Tensor:
     """Newton-Schulz: push every singular value of (N, rows, columns) matrices to about one."""
-    if matrices.size(1) > matrices.size(2):  # work with the smaller Gram matrix
-        return orthogonalise(matrices.mT, iterations).mT
     a, b, c = 3.4445, -4.7750, 2.0315  # Jordan et al.'s quintic, as steep at zero as stays bounded
-    x: Tensor = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
-    for _ in range(iterations):
-        gram = x @ x.mT
+    x = matrices / _size(matrices)
+    gram = x @ x.mT
+    # No singular value may start above one. The Gram matrix bounds them more tightly than the
+    # matrix's own norm does, which saves an iteration.
+    bound = _size(gram)
+    x, gram = x / bound.sqrt(), gram / bound
+    for iteration in range(iterations):
+        gram = x @ x.mT if iteration else gram
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+def _size(matrices: Tensor) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
+    return norms + 1e-12
 
 
 class AdamW:
@@ -101,10 +118,23 @@ class AdamW:
         torch._foreach_lerp_(means, gradients, 1 - mean_beta)
         torch._foreach_mul_(squares, square_beta)
         torch._foreach_addcmul_(squares, gradients, gradients, 1 - square_beta)
-        spreads = torch._foreach_sqrt(squares)
+        spreads = torch._foreach_sqrt(self.pooled(squares))
         torch._foreach_add_(spreads, self.EPSILON)
         unbiased_rate = rate * (1 - square_beta**step) ** 0.5 / (1 - mean_beta**step)
         torch._foreach_addcdiv_(self.weights, means, spreads, -unbiased_rate)
+
+    def pooled(self, squares: list[Tensor]) -> list[Tensor]:
+        return squares
+
+
+class EmbeddingAdamW(AdamW):
+    """Beside Muon, AdamW has little but embeddings to train. A rare token's gradient is nearly all
+    noise between its appearances, so its spread is taken over longer, and over its whole row."""
+
+    BETAS = (0.6, 0.99)
+
+    def pooled(self, squares: list[Tensor]) -> list[Tensor]:
+        return [s.mean(dim=1, keepdim=True) if s.ndim == 2 else s for s in squares]
 
 
 def _zeros_like(weights: Weights) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """A run's settings with nothing left to decide."""
 
+import math
 from dataclasses import asdict, dataclass
 from functools import cached_property
 
@@ -11,6 +12,8 @@ from tinygen.corpus.split import MANY_FILES
 from tinygen.model.shape import Shape
 from tinygen.storage.hugging_face import SampleRules
 
+SHORT_WINDOWS_PER_ROW = 4
+WHOLE_ROWS_EVERY = 4
 SAMPLE_TOKENS = 200
 MAX_RECORD_SAMPLE_TOKENS = 8192
 
@@ -26,7 +29,9 @@ class Recipe:
     lr: float
     muon_lr: float
     warmup_steps: int
+    short_window_steps: int
     weight_decay: float
+    bpe_dropout: float
     eval_every: int
     save_every: int
     device: Device
@@ -57,6 +62,12 @@ class Plan:
             "model.dropout": self.dropout,
         } | {f"train.{key}": value for key, value in asdict(self.recipe).items()}
         return validate(settings_of(given) | resolved, "the settings")
+
+    def windows_per_row(self, step: int) -> int:
+        """Early on, a model learns from nearby tokens, and short windows teach that sooner and
+        more cheaply. Some steps stay whole, so that every checkpoint can use its full context."""
+        is_short = step < self.recipe.short_window_steps and step % WHOLE_ROWS_EVERY
+        return math.gcd(self.shape.seq_len, SHORT_WINDOWS_PER_ROW) if is_short else 1
 
     @property
     def epochs(self) -> float:

@@ -1,7 +1,8 @@
 """What `auto` means: a pure function of the corpus, the given keys and the kind of device.
 
 A budget of arithmetic is split between the model's size and the number of tokens it sees. A small
-corpus caps both, since past some point a model only memorises it. docs/configuration.md has more.
+corpus caps both, and the more often it is repeated, the more is done to stop the model memorising
+it. The constants are fitted to measurements; docs/configuration.md has the rule as a table.
 """
 
 import math
@@ -19,67 +20,77 @@ T = TypeVar("T")
 
 # What a modest device of each kind sustains. The default budget is DEFAULT_SECONDS of it.
 FLOPS_PER_SECOND: dict[Device, float] = {"cpu": 5.5e10, "mps": 3e11, "cuda": 3e12}
-DEFAULT_SECONDS = 85
-TOKENS_PER_STEP: dict[Device, int] = {"cpu": 2048, "mps": 4096, "cuda": 16_384}
-TEXT_SEQ_LEN: dict[Device, int] = {"cpu": 128, "mps": 128, "cuda": 256}
+DEFAULT_SECONDS = 80
 
 # (layers, width), each about one and a half times the size of the last.
 SIZES = (
-    *((2, 32), (2, 48), (2, 64), (2, 80), (2, 96), (3, 96), (3, 112), (3, 128), (3, 160)),
-    *((4, 176), (4, 208), (5, 240), (6, 272), (6, 320), (6, 384), (8, 448), (8, 512), (10, 640)),
+    *((2, 32), (2, 48), (2, 64), (2, 80), (2, 96), (3, 96), (3, 112), (3, 128), (4, 128)),
+    *((4, 160), (4, 192), (5, 224), (6, 256), (6, 320), (6, 384), (8, 448), (8, 512), (10, 640)),
     (12, 768),
 )
-TOKENS_SEEN_PER_PARAMETER = 2
+TOKENS_SEEN_PER_PARAMETER = 4
 PARAMETERS_PER_CORPUS_TOKEN = 3
 SMALLEST_USEFUL_PARAMETERS = 40_000
+HARMLESS_EPOCHS = 4  # up to here, repeated text is about as good as new
 MIN_STEPS = 100
-STEPS_WORTH_HAVING = 400  # a small corpus gets a smaller batch rather than fewer steps
 VALIDATION_SHARE = 0.05  # of the arithmetic
+LONG_CONTEXT_PAYS_FROM_FLOPS = 2e13
 COMPILE_PAYS_FROM_FLOPS = 3e15
+CPU_BF16_PAYS_FROM_FLOPS_PER_STEP = 1e9
 
 
 def make_plan(config: Config, corpus: Corpus, device: Device, precision: Precision) -> Plan:
+    """`precision` is the one asked for, or else the fastest that the device has."""
     train, tokens = config.train, len(corpus.train.ids)
     budget = FLOPS_PER_SECOND[device] * (60 * train.minutes if train.minutes else DEFAULT_SECONDS)
-    shape = _shape(config.model, corpus, device, budget)
+    shape = _shape(config.model, corpus, budget)
 
     tokens_seen = min(budget / shape.flops_per_token, _useful_epochs(tokens) * tokens)
-    step_tokens = _clamp(tokens_seen / STEPS_WORTH_HAVING, 256, TOKENS_PER_STEP[device])
+    step_tokens = _clamp(min(1.7 * math.sqrt(tokens_seen), 4 * math.sqrt(tokens)), 256, 32_768)
     batch_size = train.batch_size or max(2, round(step_tokens / shape.seq_len))
     step_tokens = batch_size * shape.seq_len
     steps = train.steps or max(MIN_STEPS, int(round(tokens_seen / step_tokens, -1)))
-    eval_every = train.eval_every or _eval_every(steps, step_tokens, corpus.val)
+    step_flops, steps_per_epoch = step_tokens * shape.flops_per_token, tokens / step_tokens
+
     optimizer = train.optimizer or "muon"
-    flops = steps * step_tokens * shape.flops_per_token
+    rate = min(0.05, 0.035 * (700 / steps) ** 0.25)
+    if optimizer == "muon":
+        lr, warmup_share = rate / 3, 0.02
+        weight_decay = _clamp(0.7 / (rate * steps_per_epoch), 0.05, 1.5)  # forget in 1.4 epochs
+    else:
+        lr, warmup_share, weight_decay = min(0.005, 0.5 / shape.width), 0.1, 0.2
+    has_short_windows = shape.seq_len >= 128 and not corpus.train.records
+    repetition = _repetition(epochs=steps / steps_per_epoch)
+    eval_every = train.eval_every or _eval_every(steps, step_tokens, corpus.val)
+    is_tiny = device == "cpu" and step_flops < CPU_BF16_PAYS_FROM_FLOPS_PER_STEP
 
     recipe = Recipe(
         steps=steps,
         batch_size=batch_size,
         micro_batch_size=train.micro_batch_size or min(batch_size, memory.easy_rows(shape, device)),
         optimizer=optimizer,
-        lr=train.lr or _adamw_rate(optimizer == "muon", shape),
-        muon_lr=train.muon_lr or 0.025,
-        warmup_steps=_given(
-            train.warmup_steps, max(1, steps // (50 if optimizer == "muon" else 10))
-        ),
-        weight_decay=_given(train.weight_decay, 0.2),
+        lr=train.lr or _tidy(lr),
+        muon_lr=train.muon_lr or _tidy(rate),
+        warmup_steps=_given(train.warmup_steps, max(1, int(warmup_share * steps))),
+        short_window_steps=_given(train.short_window_steps, has_short_windows * steps * 3 // 4),
+        weight_decay=_given(train.weight_decay, _tidy(weight_decay)),
+        bpe_dropout=_given(train.bpe_dropout, _tidy(0.3 * repetition)),
         eval_every=eval_every,
         save_every=train.save_every or eval_every,
         device=device,
-        precision=precision,
-        compile=_given(train.compile, _compile_pays(device, flops)),
+        precision=train.precision or ("fp32" if is_tiny else precision),
+        compile=_given(train.compile, _compile_pays(device, steps * step_flops)),
     )
-    epochs = steps * step_tokens / tokens
-    dropout = _given(config.model.dropout, 0.1 if epochs > 4 else 0.0)
+    dropout = _given(config.model.dropout, _tidy(0.1 * repetition))
     return Plan(config, corpus, shape, dropout, recipe)
 
 
-def _shape(model: ModelConfig, corpus: Corpus, device: Device, budget: float) -> Shape:
+def _shape(model: ModelConfig, corpus: Corpus, budget: float) -> Shape:
     """The size nearest to what both the budget and the corpus can support."""
     affordable = math.sqrt(budget / (6 * TOKENS_SEEN_PER_PARAMETER))  # 6 FLOPs a parameter a token
     supported = SMALLEST_USEFUL_PARAMETERS + PARAMETERS_PER_CORPUS_TOKEN * len(corpus.train.ids)
     target = min(affordable, supported)
-    seq_len = model.seq_len or _seq_len(corpus.train, device)
+    seq_len = model.seq_len or _seq_len(corpus.train, budget)
 
     def shape(layers: int, width: int) -> Shape:
         unit = 4 * model.heads
@@ -92,6 +103,7 @@ def _shape(model: ModelConfig, corpus: Corpus, device: Device, budget: float) ->
             heads=model.heads,
             width=width,
             mlp_width=MLP_RATIO[model.arch] * width,
+            rotary_base=4.0 * seq_len,  # any more, and the slowest channels would barely turn
         )
 
     if given_width := model.width:  # the depth that goes with it, whatever that comes to
@@ -101,20 +113,22 @@ def _shape(model: ModelConfig, corpus: Corpus, device: Device, budget: float) ->
 
 def _useful_epochs(tokens: int) -> float:
     """A tiny model on a tiny corpus is short of steps long before it is short of text."""
-    return max(4, 2300 / math.sqrt(tokens))
+    return _clamp(6000 / math.sqrt(tokens), HARMLESS_EPOCHS, 100)
 
 
-def _seq_len(tokens: Tokens, device: Device) -> int:
+def _seq_len(tokens: Tokens, budget: float) -> int:
+    most = 256 if budget >= LONG_CONTEXT_PAYS_FROM_FLOPS else 128
     if tokens.records:
         longest = int(tokens.lengths().max())
-        return int(_clamp(32 * math.ceil(longest / 32), 32, 2 * TEXT_SEQ_LEN[device]))
+        return int(_clamp(32 * math.ceil(longest / 32), 32, 2 * most))
     power_of_two = 2 ** int(math.log2(math.sqrt(len(tokens.ids))))
-    return int(_clamp(power_of_two, 32, TEXT_SEQ_LEN[device]))
+    return int(_clamp(power_of_two, 32, most))
 
 
-def _adamw_rate(beside_muon: bool, shape: Shape) -> float:
-    """Beside Muon it trains only embeddings and norms, which take a high rate at any width."""
-    return 0.008 if beside_muon else round(min(0.005, 0.5 / shape.width), 5)
+def _repetition(epochs: float) -> float:
+    """How hard to regularise: not at all until 6 epochs, 1 at 24, and at most 1.5."""
+    level = math.log(epochs / HARMLESS_EPOCHS, 6)
+    return min(level, 1.5) if epochs > 1.5 * HARMLESS_EPOCHS else 0.0
 
 
 def _eval_every(steps: int, step_tokens: int, val: Tokens | None) -> int:
@@ -134,3 +148,8 @@ def _given(value: T | None, default: T) -> T:
 
 def _clamp(value: float, low: float, high: float) -> float:
     return max(low, min(value, high))
+
+
+def _tidy(value: float) -> float:
+    """Two significant digits, for a config that people read."""
+    return float(f"{value:.2g}")

@@ -1,12 +1,9 @@
 """Makes a new run: prepare the corpus, size the plan, claim a folder."""
 
 import logging
-import math
-import statistics
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 from tinygen.config.loading import settings_of
@@ -19,14 +16,11 @@ from tinygen.storage import catalogue
 from tinygen.storage.run import Run
 from tinygen.training import memory
 from tinygen.training.plan import Plan, run_name
-from tinygen.training.sizing import VALIDATION_SHARE, make_plan
-from tinygen.training.state import TrainState
+from tinygen.training.sizing import make_plan
+from tinygen.training.timing import steps_until
 from tinygen.training.world import World
 
 log = logging.getLogger(__name__)
-
-TIMING_SHARE = 0.03  # of the minutes asked for
-MAX_TIMING_SECONDS = 10
 
 
 @contextmanager
@@ -41,7 +35,9 @@ def new_run(config: Config, out: Path | None, world: World, progress: Progress) 
 
     plan = plan_for_this_machine(config, prepare(config, progress))
     if config.train.minutes:
-        plan = _fit_to_the_clock(plan, world, deadline=started + 60 * config.train.minutes)
+        steps = steps_until(started + 60 * config.train.minutes, plan, world)
+        timed = config.train.model_copy(update={"steps": steps})
+        plan = plan_for_this_machine(config.model_copy(update={"train": timed}), plan.corpus)
     resolved = plan.config
     with catalogue.claim(run_name(config), out) as run:
         run.take_tokens(plan.corpus)
@@ -63,23 +59,3 @@ def _mention_unfinished(name: str) -> None:
                 f"{run.path} is unfinished, at step {run.step:,}. This starts a new run; "
                 "to continue that one, add --resume."
             )
-
-
-def _fit_to_the_clock(plan: Plan, world: World, deadline: float) -> Plan:
-    """Turn minutes into steps, by timing steps of a model that is then thrown away."""
-    patience = min(TIMING_SHARE * (deadline - time.monotonic()), MAX_TIMING_SECONDS)
-    share = math.ceil(plan.recipe.batch_size / world.size)
-    harmless = replace(plan.recipe, batch_size=share, lr=1e-6, muon_lr=1e-6, steps=10**9)
-    with memory.explaining_exhaustion(plan):
-        state = TrainState(replace(plan, recipe=harmless), World(local_rank=world.local_rank))
-        state.update()  # the first step pays for allocation and compiling
-        seconds: list[float] = []
-        while len(seconds) < 2 or sum(seconds) < patience:
-            before = time.perf_counter()
-            state.update()
-            seconds.append(time.perf_counter() - before)
-
-    remaining = (deadline - time.monotonic()) / (1 + VALIDATION_SHARE)
-    steps = max(1, round(remaining / statistics.median(seconds)))
-    timed = plan.given.train.model_copy(update={"steps": steps})
-    return plan_for_this_machine(plan.given.model_copy(update={"train": timed}), plan.corpus)

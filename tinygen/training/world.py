@@ -79,11 +79,14 @@ class World:
 
     def gather(self, value: float) -> list[float]:
         """Every process's value, in order of rank."""
-        values = torch.zeros(self.size, dtype=torch.float64)
-        values[self.rank] = value
+        return self.add_up([value if rank == self.rank else 0 for rank in range(self.size)])
+
+    def add_up(self, values: list[float]) -> list[float]:
+        """Each value, summed over all processes."""
+        totals = torch.tensor(values, dtype=torch.float64)
         if self.size > 1:
-            distributed.all_reduce(values)
-        return values.tolist()
+            distributed.all_reduce(totals)
+        return totals.tolist()
 
     def from_leader(self, work: Callable[[], str]) -> str:
         """The leader does the work. All get its result, or all stop."""
