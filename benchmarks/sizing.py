@@ -46,7 +46,6 @@ def report(name: str, scratch: Path) -> None:
         path.name,
         f"{path.stat().st_size / 1e6:.2f}",
         f"{config.model.layers} x {config.model.width}",
-        f"{ours.seconds:.0f}",
         f"{ours.bits_per_byte:.3f}",
         f"{theirs:.3f}",
         f"{1 - ours.bits_per_byte / theirs:.0%}",
@@ -55,7 +54,7 @@ def report(name: str, scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    print_heading("corpus", "MB", "model", "seconds", "tinygen", "yardstick", "lower by", "bzip2")
+    print_heading("corpus", "MB", "model", "tinygen", "yardstick", "lower by", "bzip2")
     for argument in sys.argv[1:]:
         with tempfile.TemporaryDirectory() as folder:
             report(argument, Path(folder))

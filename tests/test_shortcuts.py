@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 import tinygen
 from tinygen.corpus.batches import IGNORED
+from tinygen.model import attention
 from tinygen.model.dropout import drop_out
 from tinygen.model.norms import RMSNorm
 from tinygen.training import loop, objective
@@ -46,12 +47,23 @@ def loss_and_gradients(decoder, segments, dtype=torch.float32):
 def test_a_cpus_gradients_are_those_of_a_gpus_path(arch, segments, dtype, error, monkeypatch):
     monkeypatch.setattr(objective, "LOGITS_PER_CHUNK", 1)
     monkeypatch.setattr(objective, "MIN_CHUNK_ROWS", 7)
+    monkeypatch.setattr(attention, "BAND_QUERIES", 6)
     decoder = random_decoder(arch)
     loss, gradients = loss_and_gradients(decoder, segments, dtype)
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
     plain_loss, plain_gradients = loss_and_gradients(decoder, segments)
     assert loss == pytest.approx(plain_loss, rel=error / 5)
     assert (gradients - plain_gradients).norm() < error * plain_gradients.norm()
+
+
+@pytest.mark.parametrize("cut", [1, 6, 7, 15])
+def test_bands_let_no_later_token_change_anything_earlier(cut, monkeypatch):
+    monkeypatch.setattr(attention, "BAND_QUERIES", 6)
+    decoder, ids = random_decoder("modern"), torch.arange(16)[None]
+    with torch.autocast("cpu", torch.bfloat16):
+        before, after = decoder(ids), decoder(ids + 20 * (ids >= cut))
+    assert torch.equal(before[:, :cut], after[:, :cut])
+    assert not torch.equal(before[:, cut], after[:, cut])
 
 
 @pytest.mark.parametrize("rate", [0.01, 0.1, 0.9])

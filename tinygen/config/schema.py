@@ -106,6 +106,7 @@ class TokenizerConfig(Section):
 class ModelConfig(Section):
     arch: Arch = "modern"
     heads: Annotated[Whole, Field(ge=1, le=256)] = 4
+    copy_heads: Auto[Annotated[Whole, Field(ge=0, le=256)]] = None
     seq_len: Auto[Annotated[Whole, Field(ge=2, le=32_768)]] = None
     layers: Auto[Annotated[Whole, Field(ge=1, le=1000)]] = None
     width: Auto[Annotated[Whole, Field(ge=2, le=65_536)]] = None

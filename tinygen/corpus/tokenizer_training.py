@@ -9,12 +9,13 @@ from pathlib import Path
 import tokenizers
 from tokenizers import Regex, decoders, models, pre_tokenizers, processors, trainers
 
-from tinygen.config.schema import BYTE_LEVEL_VOCAB_SIZE, TokenizerConfig
+from tinygen.config.schema import TokenizerConfig
 from tinygen.corpus.chunks import Chunk
 from tinygen.corpus.tokenizer import SEPARATOR, Tokenizer, read_backend
 
 SAMPLE_CHARS = 4_000_000
 SHORT_RECORD_CHARS = 16
+MIN_BPE_VOCAB_SIZE = 512
 MAX_CHARACTER_VOCAB_SIZE = 16_384
 WORD_VOCAB_SIZE = 8192
 UNKNOWN = "<unk>"
@@ -63,8 +64,8 @@ def sample_evenly(chunks: Iterable[Chunk], total_chars: int) -> list[str]:
 def _bpe_vocab_size(sample: list[str]) -> int:
     """More text can teach more tokens. A large script needs its common characters on top."""
     script = sum(count >= 20 for count in Counter(_wide_characters(sample)).values())
-    merges = 1.2 * math.sqrt(sum(len(text.encode()) for text in sample)) + script
-    return math.ceil((BYTE_LEVEL_VOCAB_SIZE + merges) / 64) * 64
+    size = MIN_BPE_VOCAB_SIZE + math.sqrt(sum(len(text.encode()) for text in sample)) + script
+    return round(size / 64) * 64
 
 
 def _train_bytes(texts: Iterator[str], size: int, min_frequency: int) -> tokenizers.Tokenizer:

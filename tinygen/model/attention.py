@@ -12,7 +12,8 @@ from tinygen.model.norms import RMSNorm
 from tinygen.model.positions import Rotation
 from tinygen.model.shape import NORM_EPSILON, Shape
 
-MAX_EXPLICIT_KEYS = 512  # the explicit path keeps a weight for every query and key
+BAND_QUERIES = 256
+MAX_BANDED_KEYS = 2048  # bands keep a weight for every query and each key that it sees
 
 
 class CausalSelfAttention(nn.Module):
@@ -53,8 +54,8 @@ class CausalSelfAttention(nn.Module):
         if weights is not None:
             weights.append(self.explicit_weights(q, k, mask))
             mixed = weights[-1] @ v
-        elif _explicit_is_faster(v):
-            mixed = self.explicit_weights(q, k, mask) @ v
+        elif v.is_cpu and v.dtype == torch.bfloat16 and mask.keys <= MAX_BANDED_KEYS:
+            mixed = _in_bands(q, k, v, mask.visible(self.tril))
         else:
             mixed = F.scaled_dot_product_attention(
                 q, k, v, attn_mask=mask.fused, is_causal=mask.is_plain_triangle
@@ -64,12 +65,22 @@ class CausalSelfAttention(nn.Module):
 
     def explicit_weights(self, q: Tensor, k: Tensor, mask: Mask) -> Tensor:
         """What the fused kernel computes without ever storing it."""
-        scores = q / math.sqrt(q.size(-1)) @ k.transpose(-2, -1)  # (B, H, T, S)
+        scores = q @ k.transpose(-2, -1) / math.sqrt(q.size(-1))  # (B, H, T, S)
         # exp(-inf) is exactly zero, so the visible keys share all of the weight.
         scores = scores.masked_fill(~mask.visible(self.tril), -math.inf)
         return scores.softmax(dim=-1)
 
 
-def _explicit_is_faster(values: Tensor) -> bool:
-    """On a CPU, the fused kernel's backward pass is several times slower in bf16 than in fp32."""
-    return values.is_cpu and values.dtype == torch.bfloat16 and values.size(2) <= MAX_EXPLICIT_KEYS
+def _in_bands(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    """For bf16 on a CPU, where the fused kernel's backward pass is several times slower than this.
+
+    Each band of queries leaves out the keys after its last, which are masked in any case.
+    """
+    penalty = torch.where(visible, 0, -math.inf).to(v.dtype)  # adding is quicker than filling
+    bands = (q / math.sqrt(q.size(-1))).split(BAND_QUERIES, dim=2)
+    mixed, end = [], k.size(2) - q.size(2)
+    for band, penalties in zip(bands, penalty.split(BAND_QUERIES, dim=-2), strict=True):
+        end += band.size(2)
+        scores = (band @ k[:, :, :end].mT).add_(penalties[..., :end])
+        mixed.append(scores.softmax(dim=-1) @ v[:, :, :end])
+    return torch.cat(mixed, dim=2)

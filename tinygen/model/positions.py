@@ -31,8 +31,7 @@ class RotaryPositions(nn.Module):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        speeds = shape.rotary_base ** -(torch.arange(0, shape.head_size, 2) / shape.head_size)
-        angles = torch.arange(shape.seq_len)[:, None] * speeds  # (seq_len, D / 2)
+        angles = torch.arange(shape.seq_len)[:, None] * rotary_speeds(shape)  # (seq_len, D / 2)
         cos, sin = angles.cos(), angles.sin()
         self.register_buffer("cos", torch.cat([cos, cos], dim=-1), persistent=False)
         self.register_buffer("sin", torch.cat([-sin, sin], dim=-1), persistent=False)
@@ -40,6 +39,12 @@ class RotaryPositions(nn.Module):
     def forward(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Rotation]:
         rows = positions[:, None]  # (B, 1, T), so that all heads turn alike
         return x, partial(_rotate, cos=self.cos[rows], sin=self.sin[rows])
+
+
+def rotary_speeds(shape: Shape) -> Tensor:
+    """(D / 2,): radians a token for each pair of channels, from one down to nearly nothing."""
+    speeds: Tensor = shape.rotary_base ** -(torch.arange(0, shape.head_size, 2) / shape.head_size)
+    return speeds
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ INFO_FILE = "run.json"
 LOCK_FILE = ".tinygen-lock"
 TOKENS_FOLDER = "tokens"
 LATEST_KEPT = 3
+KEYS_ADDED_IN_VERSION_2 = ("model.copy_heads", "train.short_window_steps", "train.bpe_dropout")
 
 
 class RunInfo(BaseModel):
@@ -200,7 +201,7 @@ class RunInUseError(TinygenError):
 def _migrated(info: RunInfo) -> RunInfo:
     """An older run's settings, with what it did for each key that it did not have."""
     if info.format_version < 2:
-        info.settings |= {"train.short_window_steps": 0, "train.bpe_dropout": 0.0}
+        info.settings |= dict.fromkeys(KEYS_ADDED_IN_VERSION_2, 0)
     return info
 
 

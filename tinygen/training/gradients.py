@@ -11,6 +11,7 @@ from tinygen.corpus.batches import IGNORED, Batch
 from tinygen.inference.scoring import tensors_of
 from tinygen.model.decoder import Decoder
 from tinygen.model.devices import DTYPES
+from tinygen.training.induction import InductionCircuit
 from tinygen.training.objective import Objective
 from tinygen.training.plan import Plan
 from tinygen.training.world import World
@@ -19,8 +20,11 @@ MAX_GRADIENT_NORM = 1.0
 
 
 class Gradients:
-    def __init__(self, decoder: Decoder, plan: Plan, world: World) -> None:
+    def __init__(
+        self, decoder: Decoder, circuit: InductionCircuit, plan: Plan, world: World
+    ) -> None:
         self.decoder = decoder
+        self.circuit = circuit
         self.plan = plan
         self.world = world
         # Wrappers share the decoder's weights, and are never what is saved.
@@ -48,6 +52,7 @@ class Gradients:
                 (loss * weight).backward()
             nats += loss.detach()
         self.decoder.eval()
+        self.circuit.drop_gradients()
         return nats / batch.target_count, self._clip(loss_scale)
 
     def _micro_batches(self, batch: Batch) -> list[Batch]:

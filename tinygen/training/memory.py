@@ -9,7 +9,7 @@ import torch
 from tinygen import phrases
 from tinygen.config.schema import Device
 from tinygen.errors import TinygenError, UsageError
-from tinygen.model.attention import MAX_EXPLICIT_KEYS
+from tinygen.model.attention import MAX_BANDED_KEYS
 from tinygen.model.shape import Shape
 from tinygen.training.plan import Plan
 
@@ -22,7 +22,7 @@ OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 
 def row_bytes(shape: Shape) -> int:
     """The activations that one sequence keeps for the backward pass."""
-    attention = shape.seq_len + shape.heads * min(shape.seq_len, MAX_EXPLICIT_KEYS) // 2
+    attention = shape.seq_len + shape.heads * min(shape.seq_len, MAX_BANDED_KEYS) // 2
     per_layer = 16 * shape.width + 4 * shape.mlp_width + attention  # the mask, and bf16 weights
     return FLOAT_BYTES * shape.seq_len * (shape.layers * per_layer + 3 * shape.vocab_size)
 

@@ -45,6 +45,7 @@ class Plan:
     corpus: Corpus
     shape: Shape
     dropout: float
+    copy_heads: int
     recipe: Recipe
 
     @property
@@ -60,6 +61,7 @@ class Plan:
             "model.layers": shape.layers,
             "model.width": shape.width,
             "model.dropout": self.dropout,
+            "model.copy_heads": self.copy_heads,
         } | {f"train.{key}": value for key, value in asdict(self.recipe).items()}
         return validate(settings_of(given) | resolved, "the settings")
 

@@ -6,14 +6,17 @@ it. The constants are fitted to measurements; docs/configuration.md has the rule
 """
 
 import math
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import TypeVar
 
 from tinygen.config.schema import Config, Device, ModelConfig, Precision
 from tinygen.corpus.prepared import Corpus
 from tinygen.corpus.tokens import Tokens
+from tinygen.errors import UsageError
 from tinygen.model.shape import MLP_RATIO, Shape
 from tinygen.training import memory
+from tinygen.training.induction import MIN_CODE_SIZE, code_size
 from tinygen.training.plan import Plan, Recipe
 
 T = TypeVar("T")
@@ -29,12 +32,14 @@ SIZES = (
     (12, 768),
 )
 TOKENS_SEEN_PER_PARAMETER = 4
-PARAMETERS_PER_CORPUS_TOKEN = 3
+PARAMETERS_PER_CORPUS_TOKEN = 4.5
 SMALLEST_USEFUL_PARAMETERS = 40_000
 HARMLESS_EPOCHS = 4  # up to here, repeated text is about as good as new
 MIN_STEPS = 100
 VALIDATION_SHARE = 0.05  # of the arithmetic
-LONG_CONTEXT_PAYS_FROM_FLOPS = 2e13
+LONG_ROW = 128  # tokens; enough to cut into windows, or to hold something worth copying
+MAX_SEQ_LEN = 512
+SHORT_SHARE = 0.85  # of the steps
 COMPILE_PAYS_FROM_FLOPS = 3e15
 CPU_BF16_PAYS_FROM_FLOPS_PER_STEP = 1e9
 
@@ -44,6 +49,9 @@ def make_plan(config: Config, corpus: Corpus, device: Device, precision: Precisi
     train, tokens = config.train, len(corpus.train.ids)
     budget = FLOPS_PER_SECOND[device] * (60 * train.minutes if train.minutes else DEFAULT_SECONDS)
     shape = _shape(config.model, corpus, budget)
+    copy_heads = _copy_heads(config.model, shape)
+    if copy_heads:  # they match tokens in the slower half of the channels, which must barely turn
+        shape = replace(shape, rotary_base=(2.0 * shape.seq_len) ** 2)
 
     tokens_seen = min(budget / shape.flops_per_token, _useful_epochs(tokens) * tokens)
     step_tokens = _clamp(min(1.7 * math.sqrt(tokens_seen), 4 * math.sqrt(tokens)), 256, 32_768)
@@ -53,13 +61,13 @@ def make_plan(config: Config, corpus: Corpus, device: Device, precision: Precisi
     step_flops, steps_per_epoch = step_tokens * shape.flops_per_token, tokens / step_tokens
 
     optimizer = train.optimizer or "muon"
-    rate = min(0.05, 0.035 * (700 / steps) ** 0.25)
+    rate = min(0.05, 0.03 * (700 / steps) ** 0.25)
     if optimizer == "muon":
-        lr, warmup_share = rate / 3, 0.02
-        weight_decay = _clamp(0.7 / (rate * steps_per_epoch), 0.05, 1.5)  # forget in 1.4 epochs
+        lr, warmup_share = 0.4 * rate, 0.02
+        weight_decay = _clamp(0.8 / (rate * steps_per_epoch), 0.05, 1.5)  # forget in about an epoch
     else:
         lr, warmup_share, weight_decay = min(0.005, 0.5 / shape.width), 0.1, 0.2
-    has_short_windows = shape.seq_len >= 128 and not corpus.train.records
+    short_share = SHORT_SHARE if shape.seq_len >= LONG_ROW and not corpus.train.records else 0
     repetition = _repetition(epochs=steps / steps_per_epoch)
     eval_every = train.eval_every or _eval_every(steps, step_tokens, corpus.val)
     is_tiny = device == "cpu" and step_flops < CPU_BF16_PAYS_FROM_FLOPS_PER_STEP
@@ -72,17 +80,18 @@ def make_plan(config: Config, corpus: Corpus, device: Device, precision: Precisi
         lr=train.lr or _tidy(lr),
         muon_lr=train.muon_lr or _tidy(rate),
         warmup_steps=_given(train.warmup_steps, max(1, int(warmup_share * steps))),
-        short_window_steps=_given(train.short_window_steps, has_short_windows * steps * 3 // 4),
+        short_window_steps=_given(train.short_window_steps, int(short_share * steps)),
         weight_decay=_given(train.weight_decay, _tidy(weight_decay)),
-        bpe_dropout=_given(train.bpe_dropout, _tidy(0.3 * repetition)),
+        bpe_dropout=_given(train.bpe_dropout, _tidy(0.4 * repetition)),
         eval_every=eval_every,
         save_every=train.save_every or eval_every,
         device=device,
         precision=train.precision or ("fp32" if is_tiny else precision),
         compile=_given(train.compile, _compile_pays(device, steps * step_flops)),
     )
-    dropout = _given(config.model.dropout, _tidy(0.1 * repetition))
-    return Plan(config, corpus, shape, dropout, recipe)
+    # Dropout garbles what the copy heads match on, so with them it is used sparingly.
+    dropout = _given(config.model.dropout, _tidy((0.04 if copy_heads else 0.1) * repetition))
+    return Plan(config, corpus, shape, dropout, copy_heads, recipe)
 
 
 def _shape(model: ModelConfig, corpus: Corpus, budget: float) -> Shape:
@@ -90,7 +99,7 @@ def _shape(model: ModelConfig, corpus: Corpus, budget: float) -> Shape:
     affordable = math.sqrt(budget / (6 * TOKENS_SEEN_PER_PARAMETER))  # 6 FLOPs a parameter a token
     supported = SMALLEST_USEFUL_PARAMETERS + PARAMETERS_PER_CORPUS_TOKEN * len(corpus.train.ids)
     target = min(affordable, supported)
-    seq_len = model.seq_len or _seq_len(corpus.train, budget)
+    seq_len = model.seq_len or _seq_len(corpus.train)
 
     def shape(layers: int, width: int) -> Shape:
         unit = 4 * model.heads
@@ -111,18 +120,30 @@ def _shape(model: ModelConfig, corpus: Corpus, budget: float) -> Shape:
     return min((shape(*size) for size in SIZES), key=lambda s: abs(math.log(s.parameters / target)))
 
 
+def _copy_heads(model: ModelConfig, shape: Shape) -> int:
+    has_room = code_size(shape) > 0
+    if model.copy_heads is None:
+        return shape.heads // 2 if has_room and shape.seq_len >= LONG_ROW else 0
+    if model.copy_heads and not (has_room and model.copy_heads <= shape.heads):
+        raise UsageError(
+            f"model.copy_heads is {model.copy_heads}, which needs that many heads, the modern "
+            f"architecture, 2 layers, a width of {8 * MIN_CODE_SIZE} and {2 * MIN_CODE_SIZE} "
+            "channels a head. Enlarge the model, or set it to auto or 0."
+        )
+    return model.copy_heads
+
+
 def _useful_epochs(tokens: int) -> float:
     """A tiny model on a tiny corpus is short of steps long before it is short of text."""
     return _clamp(6000 / math.sqrt(tokens), HARMLESS_EPOCHS, 100)
 
 
-def _seq_len(tokens: Tokens, budget: float) -> int:
-    most = 256 if budget >= LONG_CONTEXT_PAYS_FROM_FLOPS else 128
+def _seq_len(tokens: Tokens) -> int:
     if tokens.records:
         longest = int(tokens.lengths().max())
-        return int(_clamp(32 * math.ceil(longest / 32), 32, 2 * most))
-    power_of_two = 2 ** int(math.log2(math.sqrt(len(tokens.ids))))
-    return int(_clamp(power_of_two, 32, most))
+        return int(_clamp(32 * math.ceil(longest / 32), 32, MAX_SEQ_LEN))
+    power_of_two = 2 ** round(math.log2(1.6 * math.sqrt(len(tokens.ids))))
+    return int(_clamp(power_of_two, 32, MAX_SEQ_LEN))
 
 
 def _repetition(epochs: float) -> float:

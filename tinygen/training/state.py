@@ -15,6 +15,7 @@ from tinygen.storage import hugging_face
 from tinygen.storage.checkpoint import STATE_FOLDER, Checkpoint
 from tinygen.training.bigrams import start_from_bigrams
 from tinygen.training.gradients import Gradients
+from tinygen.training.induction import InductionCircuit
 from tinygen.training.optimizer import Optimizer
 from tinygen.training.plan import Plan
 from tinygen.training.schedule import Schedule
@@ -47,12 +48,15 @@ class TrainState:
         self.decoder = (
             hugging_face.read_decoder(saved.path, plan.dropout) if saved else _fresh_decoder(plan)
         )
+        self.circuit = InductionCircuit(self.decoder, plan.copy_heads)
+        if not saved:
+            self.circuit.wire(plan.given.seed)
         self.decoder.to(world.device(recipe.device)).eval()  # dropout is on only within `update`
         self.optimizer = Optimizer(self.decoder, recipe)
         self.loss_scale = torch.tensor(FIRST_LOSS_SCALE)
         if saved:
             self._restore(saved.path)
-        self.gradients = Gradients(self.decoder, plan, world)
+        self.gradients = Gradients(self.decoder, self.circuit, plan, world)
 
     def update(self) -> Tensor:
         """Take one step. Returns this process's share of its mean loss, or NaN if it has ruined
@@ -66,7 +70,8 @@ class TrainState:
             loss, norm = self._scaled_gradients(batch)
         else:
             loss, norm = self.gradients.compute(batch, self.step, loss_scale=1.0)
-        self.optimizer.update(self.step + 1, factor)
+        with self.circuit.held():
+            self.optimizer.update(self.step + 1, factor)
         self.step += 1
         return loss.where(norm.isfinite(), math.nan)
 
