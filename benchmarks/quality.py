@@ -23,6 +23,7 @@ from tinygen.storage.hugging_face import read_shape
 from tinygen.storage.run import Run
 
 CONFIGS = HERE.parent / "configs"
+SEEDS = 3
 TRAIN_BYTES = 1_003_854  # nanoGPT's split
 SHORTER_YARDSTICKS = (250, 500, 1000)
 
@@ -40,18 +41,18 @@ def shakespeare_split(parts: list[Path], folder: Path) -> tuple[Path, Path]:
 
 
 class Bench:
-    def __init__(self, train: Path, val: Path, seeds: int) -> None:
-        self.train, self.val, self.seeds = train, val, seeds
+    def __init__(self, train: Path, val: Path) -> None:
+        self.train, self.val = train, val
         self.results: dict[str, Result] = {}
         self.yardstick = yardstick(train, val)
         self.print_heading()
         self.print("yardstick", [self.yardstick])
 
-    def measure(self, name: str, config: Path, *settings: str, once: bool = False) -> Run:
+    def measure(self, name: str, config: Path, *settings: str, seeds: int = SEEDS) -> Run:
         data = (f"data.source={self.train}", f"data.val_source={self.val}")
         trials = [
             tinygen(config, self.train.parent, *data, *settings, f"seed={seed}")
-            for seed in range(1 if once else self.seeds)
+            for seed in range(seeds)
         ]
         self.results[name] = self.print(name, [result for result, _ in trials])
         return trials[0][1]
@@ -84,7 +85,7 @@ def report_arithmetic(runs: list[Run]) -> None:
 
 
 def main(train: Path, val: Path, seeds: int, minutes: list[float], picture: Path | None) -> None:
-    bench = Bench(train, val, seeds)
+    bench = Bench(train, val)
     bench.measure("sprint", CONFIGS / "sprint.yaml")
     runs = [bench.measure("default", train)]
     if runs[0].config.train.precision != "fp32":  # what a CPU without bf16 gets
@@ -96,19 +97,19 @@ def main(train: Path, val: Path, seeds: int, minutes: list[float], picture: Path
     if minutes:
         bench.print_heading()
     for length in minutes:
-        bench.measure(
-            f"{length:g} min", train, f"train.minutes={length}", once=length < max(minutes)
-        )
+        repeats = seeds if length == max(minutes) else 1
+        bench.measure(f"{length:g} min", train, f"train.minutes={length}", seeds=repeats)
     if picture:
         classic = {f"{steps:,} steps": yardstick(train, val, steps) for steps in SHORTER_YARDSTICKS}
         classic["2,000 steps: W"] = bench.yardstick
+        picture.parent.mkdir(parents=True, exist_ok=True)
         plot({"yardstick": classic, "tinygen": bench.results}, picture)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, nargs="*", help="Tiny Shakespeare, whole or in parts")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=SEEDS, help="for the longest run")
     parser.add_argument("--minutes", type=float, nargs="*", default=[1, 3, 10])
     parser.add_argument("--plot", type=Path, help="where to write a PNG")
     arguments = parser.parse_args()

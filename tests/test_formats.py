@@ -36,3 +36,9 @@ def test_a_version_1_checkpoint_branches(old_run):
     branch = tinygen.resume(old_run / "step-000100")
     assert branch.path != original.path
     assert branch.val_bits_per_byte == original.val_bits_per_byte
+
+
+def test_a_branch_takes_none_of_the_new_keys_from_later_in_the_run(old_run):
+    tinygen.resume(old_run, {"train.bpe_dropout": 0.5, "train.short_window_steps": 119})
+    train = tinygen.resume(old_run / "step-000100").config.train
+    assert (train.bpe_dropout, train.short_window_steps) == (0, 0)

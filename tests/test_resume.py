@@ -266,3 +266,19 @@ def test_resume_with_nothing_to_resume(cli, config):
     assert "no runs" in cli("sample", code=1).err
     assert "--prompt" in cli("sample", "this is a", code=2).err
     assert "no run book to resume, so one starts" in cli("train", config, "--resume").err
+
+
+def test_an_extension_is_regularised_as_a_run_of_its_length_would_be(config):
+    run = tinygen.train(config, {"train.lr": 0.01})
+    assert run.config.train.bpe_dropout == 0
+    extended = tinygen.resume(run, {"train.steps": 2000}, stop_at=21).config.train
+    fresh = tinygen.train(config, {"train.steps": 2000}, stop_at=1).config.train
+    assert extended.bpe_dropout == fresh.bpe_dropout > 0
+    assert (extended.muon_lr, extended.weight_decay) == (fresh.muon_lr, fresh.weight_decay)
+    assert extended.lr == 0.01
+
+
+def test_short_windows_keep_their_share_of_a_shortened_run(config):
+    run = tinygen.train(config, {"model.seq_len": 128, "train.steps": 1000}, stop_at=1)
+    shortened = tinygen.resume(run, {"train.steps": 100}, stop_at=2)
+    assert shortened.config.train.short_window_steps == 85

@@ -160,3 +160,18 @@ def test_a_foreign_tokenizer_neither_truncates_nor_pads_the_corpus(config, folde
 def test_a_wrong_tokenizer_path(config, path, message):
     with pytest.raises(TinygenError, match=message):
         corpus_of(config, tokenizer__path=path)
+
+
+def test_merges_are_found_behind_a_subword_prefix(config):
+    foreign = tokenizers.Tokenizer(
+        tokenizers.models.BPE(
+            {"a": 0, "##b": 1, "ab": 2}, [("a", "##b")], continuing_subword_prefix="##"
+        )
+    )
+    foreign.save("t.json")
+    assert corpus_of(config, tokenizer__path="t.json").tokenizer.merges == {2: (0, 1)}
+
+
+def test_a_tokenizer_that_knows_no_word_of_the_corpus_is_refused(cli, config):
+    tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "zebra": 1}, "?")).save("t.json")
+    assert "knows no word" in cli("train", config, "--set=tokenizer.path=t.json", code=2).err

@@ -85,6 +85,8 @@ def _build(folder: Path, config: Config, sources: Sources, digest: str, progress
     train, val = _encode(_watched(split, "Encoding", progress), tokenizer, folder)
     if not train.text_bytes:
         _require_text(0, config.data)
+    if set(train.seen.nonzero()[0]) <= {tokenizer.separator, tokenizer.unknown}:
+        raise UsageError("The tokenizer knows no word of the corpus. Check tokenizer.path.")
     if sources.digest() != digest:
         raise TinygenError(
             "The corpus changed while it was being read. Try again once it is still."

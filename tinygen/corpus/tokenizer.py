@@ -66,9 +66,10 @@ class Tokenizer:
     @cached_property
     def merges(self) -> dict[int, tuple[int, int]]:
         """The two tokens that each merged one was made from. Only BPE has any."""
-        pairs = json.loads(self.to_json())["model"].get("merges", ())
-        vocab = self.vocab
-        return {vocab[a + b]: (vocab[a], vocab[b]) for a, b in pairs if a + b in vocab}
+        model, vocab = json.loads(self.to_json())["model"], self.vocab
+        prefix = model.get("continuing_subword_prefix") or ""
+        merged = {a + b.removeprefix(prefix): (a, b) for a, b in model.get("merges", ())}
+        return {vocab[whole]: (vocab[a], vocab[b]) for whole, (a, b) in merged.items()}
 
     def unknown_words(self, text: str) -> list[str]:
         encoding = self.backend.encode(text)

@@ -42,8 +42,8 @@ class Sampler:
             tokens = logits.argmax(axis=1).tolist()
         else:
             totals = odds(logits, self.sampling).cumsum(axis=1)
-            tokens = [
-                int(row.searchsorted(stream.random() * row[-1], side="right"))
+            tokens = [  # past every total but the last lies the last token
+                int(row[:-1].searchsorted(stream.random() * row[-1], side="right"))
                 for row, stream in zip(totals, self.streams, strict=True)
             ]
         for row, token in enumerate(tokens):

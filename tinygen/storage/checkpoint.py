@@ -14,6 +14,7 @@ from tinygen import files
 from tinygen.errors import TinygenError
 
 FORMAT_VERSION = 2
+ADDED_IN_VERSION_2 = ("model.copy_heads", "train.short_window_steps", "train.bpe_dropout")
 MANIFEST_FILE = "tinygen.json"
 STATE_FOLDER = "state/"
 
@@ -53,7 +54,8 @@ class Checkpoint:
         """None if it is missing or altered."""
         try:
             fields = read_versioned(self.path / MANIFEST_FILE)
-            return Manifest(**fields) if fields.pop("seal", None) == _seal(fields) else None
+            is_intact = fields.pop("seal", None) == _seal(fields)
+            return Manifest(**migrated(fields)) if is_intact else None
         except (FileNotFoundError, ValueError):
             return None
 
@@ -92,6 +94,13 @@ def read_versioned(path: Path) -> dict[str, Any]:
         case {"format_version": int()} as fields:
             return dict(fields)
     raise ValueError("it has no format version")
+
+
+def migrated(fields: dict[str, Any]) -> dict[str, Any]:
+    """A manifest or a run.json of any version, with what it did for each key that it lacks."""
+    if fields["format_version"] < 2 and isinstance(fields.get("settings"), dict):
+        return fields | {"settings": fields["settings"] | dict.fromkeys(ADDED_IN_VERSION_2, 0)}
+    return fields
 
 
 def _seal(fields: Mapping[str, Any]) -> str:

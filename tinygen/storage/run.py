@@ -19,7 +19,13 @@ from tinygen.config.loading import Settings, nest, read_settings, settings_of, v
 from tinygen.config.schema import Config
 from tinygen.corpus.prepared import Corpus
 from tinygen.errors import TinygenError
-from tinygen.storage.checkpoint import FORMAT_VERSION, Checkpoint, Manifest, read_versioned
+from tinygen.storage.checkpoint import (
+    FORMAT_VERSION,
+    Checkpoint,
+    Manifest,
+    migrated,
+    read_versioned,
+)
 from tinygen.storage.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -29,7 +35,6 @@ INFO_FILE = "run.json"
 LOCK_FILE = ".tinygen-lock"
 TOKENS_FOLDER = "tokens"
 LATEST_KEPT = 3
-KEYS_ADDED_IN_VERSION_2 = ("model.copy_heads", "train.short_window_steps", "train.bpe_dropout")
 
 
 class RunInfo(BaseModel):
@@ -59,7 +64,7 @@ class Run:
     @property
     def info(self) -> RunInfo:
         try:
-            return _migrated(RunInfo(**read_versioned(self.path / INFO_FILE)))
+            return RunInfo(**migrated(read_versioned(self.path / INFO_FILE)))
         except ValueError:
             raise TinygenError(
                 f"{self.path / INFO_FILE} is damaged. Restore it from a copy; "
@@ -196,13 +201,6 @@ class Run:
 
 class RunInUseError(TinygenError):
     pass
-
-
-def _migrated(info: RunInfo) -> RunInfo:
-    """An older run's settings, with what it did for each key that it did not have."""
-    if info.format_version < 2:
-        info.settings |= dict.fromkeys(KEYS_ADDED_IN_VERSION_2, 0)
-    return info
 
 
 def step_of(checkpoint: Path) -> int:

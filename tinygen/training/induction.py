@@ -24,6 +24,7 @@ from tinygen.model.positions import rotary_speeds
 from tinygen.model.shape import Shape
 
 QUERY, KEY, VALUE = range(3)
+QUERY_AND_KEY = slice(2)
 MIN_CODE_SIZE = 8
 MAX_CODE_SIZE = 16
 CODE_SCALE = 2.0  # against the rest of an embedding
@@ -85,16 +86,17 @@ class InductionCircuit:
         if not self.heads:
             return []
         first, second = (self._by_head(of(block.attention.qkv.weight)) for block in self.blocks)
+        writers = ("embedding.weight", "blocks.0.attention.out.weight", "blocks.0.mlp.out.weight")
+        embedding, attention, mlp = (of(self.decoder.get_parameter(name)) for name in writers)
+        last_gain = of(self.decoder.get_parameter("norm.weight"))
         return [
-            of(self.decoder.embedding.weight)[:, self.constant :],
-            of(self.decoder.get_parameter("norm.weight"))[
-                self.constant
-            ],  # its gradient is only rounding error
-            first[:VALUE, 0],
-            first[VALUE, 0, : self.size],
-            of(self.blocks[0].attention.out.weight)[self.constant :],
-            of(self.blocks[0].get_parameter("mlp.out.weight"))[self.constant :],
-            second[:VALUE, : self.heads],
+            embedding[:, self.constant :],  # the codes
+            first[QUERY_AND_KEY, 0],  # looking back
+            first[VALUE, 0, : self.size],  # reading the code there
+            attention[self.constant :],  # noting it
+            mlp[self.constant :],  # leaving the notes alone
+            second[QUERY_AND_KEY, : self.heads],  # matching
+            last_gain[self.constant],  # it shifts all logits alike: its gradient is mere rounding
         ]
 
     def _by_head(self, qkv: Tensor) -> Tensor:

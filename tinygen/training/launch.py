@@ -74,7 +74,7 @@ def _divergence_advice(error: DivergedError, state: TrainState, run: Run) -> str
     if run.best and run.best != run.latest:
         kept += f" So does the best, {phrases.path(run.best)}, which can be resumed too."
     return (
-        f"Training diverged after step {state.step:,}: {error}. Those weights were not saved. "
+        f"Training had diverged by step {state.step:,}: {error}. Those weights were not saved. "
         f"{kept}\nThe learning rate is the usual cause. Lower {rates}, then train again or use: "
         f"tinygen resume {phrases.argument(run.path)} --set KEY=VALUE"
     )

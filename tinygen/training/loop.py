@@ -58,17 +58,19 @@ def _update(state: TrainState, last_step: int) -> list[Row]:
     """Take a few steps, and only then read their losses, which makes a GPU drain its queue."""
     recipe, first = state.plan.recipe, state.step
     intervals = (recipe.eval_every, recipe.save_every, STEPS_PER_READING[recipe.device])
-    steps = range(first, min(last_step, *(first + n - first % n for n in intervals)))
-    started = time.perf_counter()
-    taken = [(state.update(), state.last_batch.target_count) for _ in steps]
-    losses = state.world.add_up(torch.stack([loss for loss, _ in taken]).tolist())
-    seconds = round((time.perf_counter() - started) / len(steps), 6)
+    next_due = min(first + interval - first % interval for interval in intervals)
+    started, shares, tokens = time.perf_counter(), [], []
+    while state.step < min(next_due, last_step):
+        shares.append(state.update())
+        tokens.append(state.last_batch.target_count)
+    losses = state.world.add_up(torch.stack(shares).tolist())
+    seconds = round((time.perf_counter() - started) / len(losses), 6)
 
     rows = []
-    for step, loss, (_, tokens) in zip(steps, losses, taken, strict=True):
+    for step, (loss, count) in enumerate(zip(losses, tokens, strict=True), start=first):
         require_sane_loss(loss)
         lr = recipe.lr * state.schedule.factor(step)
-        rows.append(Row(step=step + 1, loss=loss, lr=lr, tokens=tokens, seconds=seconds))
+        rows.append(Row(step=step + 1, loss=loss, lr=lr, tokens=count, seconds=seconds))
     return rows
 
 

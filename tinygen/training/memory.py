@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from tinygen import phrases
-from tinygen.config.schema import Device
+from tinygen.config.schema import Device, Precision
 from tinygen.errors import TinygenError, UsageError
 from tinygen.model.attention import MAX_BANDED_KEYS
 from tinygen.model.shape import Shape
@@ -20,16 +20,17 @@ EASY_BYTES: dict[Device, float] = {"cpu": 1e9, "mps": 1e9, "cuda": 3e9}
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 
 
-def row_bytes(shape: Shape) -> int:
+def row_bytes(shape: Shape, device: Device, precision: Precision) -> int:
     """The activations that one sequence keeps for the backward pass."""
-    attention = shape.seq_len + shape.heads * min(shape.seq_len, MAX_BANDED_KEYS) // 2
-    per_layer = 16 * shape.width + 4 * shape.mlp_width + attention  # the mask, and bf16 weights
+    per_layer = 16 * shape.width + 4 * shape.mlp_width + shape.seq_len  # the last is the mask
+    if (device, precision) == ("cpu", "bf16") and shape.seq_len <= MAX_BANDED_KEYS:
+        per_layer += shape.heads * shape.seq_len // 4  # half the weights, at half the size
     return FLOAT_BYTES * shape.seq_len * (shape.layers * per_layer + 3 * shape.vocab_size)
 
 
 def easy_rows(shape: Shape, device: Device) -> int:
     """A micro-batch that any device of this kind should hold."""
-    return max(1, int(EASY_BYTES[device] // row_bytes(shape)))
+    return max(1, int(EASY_BYTES[device] // row_bytes(shape, device, "fp32")))
 
 
 def refuse_if_too_big(plan: Plan) -> None:
@@ -38,10 +39,11 @@ def refuse_if_too_big(plan: Plan) -> None:
     if recipe.device == "cuda":
         have = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
     rows = min(recipe.micro_batch_size, recipe.batch_size)
+    row = row_bytes(shape, recipe.device, recipe.precision)
     needs = (
         (FLOAT_BYTES * COPIES_OF_WEIGHTS * shape.parameters, "model.width or model.layers"),
-        (row_bytes(shape), "model.seq_len"),
-        (row_bytes(shape) * (rows - 1), "train.micro_batch_size"),
+        (row, "model.seq_len"),
+        (row * (rows - 1), "train.micro_batch_size"),
         (BATCH_BYTES_PER_TOKEN * recipe.batch_size * shape.seq_len, "train.batch_size"),
     )
     if (total := sum(need for need, _ in needs)) > have:

@@ -20,6 +20,11 @@ from tinygen.training.starting import plan_for_this_machine
 
 log = logging.getLogger(__name__)
 
+CHOSEN_AFRESH_TO_EXTEND = (
+    *("train.lr", "train.muon_lr", "train.weight_decay", "train.bpe_dropout", "model.dropout"),
+    *("train.eval_every", "train.save_every"),
+)
+
 
 @contextmanager
 def reopened_run(target: Run | Checkpoint, written: Settings, processes: int) -> Iterator[Run]:
@@ -92,15 +97,20 @@ def _replan(run: Run, before: Settings, taken: Settings, saved: Manifest | None)
                 f"train.steps is {steps:,}, but the run is already at step {saved.step:,}. "
                 "Steps count from the start of the run, so give a larger number."
             )
-        if saved.finished:  # what `auto` chose for the old schedule may not suit the new one
-            share = settings["train.warmup_steps"] / (saved.step - saved.schedule_start)
-            fitting = {
-                "train.warmup_steps": max(1, int(min(share, 0.1) * (steps - saved.step))),
-                "train.eval_every": None,
-                "train.save_every": None,
-            }
-            settings |= {key: value for key, value in fitting.items() if asked.get(key) is None}
+        refitted = _refitted(settings, saved)
+        settings |= {key: value for key, value in refitted.items() if asked.get(key) is None}
     return plan_for_this_machine(validate(settings, "the settings"), run.corpus).config
+
+
+def _refitted(settings: Settings, saved: Manifest) -> Settings:
+    """What `auto` chose for the old number of steps may not suit the new. None chooses afresh."""
+    steps = settings["train.steps"]
+    short_steps = settings["train.short_window_steps"]
+    if not saved.finished:
+        return {"train.short_window_steps": short_steps * steps // saved.schedule_end}
+    share = settings["train.warmup_steps"] / (saved.step - saved.schedule_start)
+    warmup = max(1, int(min(share, 0.1) * (steps - saved.step)))
+    return dict.fromkeys(CHOSEN_AFRESH_TO_EXTEND) | {"train.warmup_steps": warmup}
 
 
 def _news(taken: Settings, before: Settings) -> Settings:

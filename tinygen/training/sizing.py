@@ -10,7 +10,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import TypeVar
 
-from tinygen.config.schema import Config, Device, ModelConfig, Precision
+from tinygen.config.schema import Config, Device, ModelConfig, OptimizerName, Precision
 from tinygen.corpus.prepared import Corpus
 from tinygen.corpus.tokens import Tokens
 from tinygen.errors import UsageError
@@ -54,19 +54,16 @@ def make_plan(config: Config, corpus: Corpus, device: Device, precision: Precisi
         shape = replace(shape, rotary_base=(2.0 * shape.seq_len) ** 2)
 
     tokens_seen = min(budget / shape.flops_per_token, _useful_epochs(tokens) * tokens)
-    step_tokens = _clamp(min(1.7 * math.sqrt(tokens_seen), 4 * math.sqrt(tokens)), 256, 32_768)
-    batch_size = train.batch_size or max(2, round(step_tokens / shape.seq_len))
+    batch_size = train.batch_size or max(
+        2, round(_step_tokens(tokens_seen, tokens) / shape.seq_len)
+    )
     step_tokens = batch_size * shape.seq_len
     steps = train.steps or max(MIN_STEPS, int(round(tokens_seen / step_tokens, -1)))
     step_flops, steps_per_epoch = step_tokens * shape.flops_per_token, tokens / step_tokens
 
     optimizer = train.optimizer or "muon"
-    rate = min(0.05, 0.03 * (700 / steps) ** 0.25)
-    if optimizer == "muon":
-        lr, warmup_share = 0.4 * rate, 0.02
-        weight_decay = _clamp(0.8 / (rate * steps_per_epoch), 0.05, 1.5)  # forget in about an epoch
-    else:
-        lr, warmup_share, weight_decay = min(0.005, 0.5 / shape.width), 0.1, 0.2
+    muon_lr = min(0.05, 0.03 * (700 / steps) ** 0.25)  # a longer run can afford smaller steps
+    lr, warmup_share, weight_decay = _rates(optimizer, muon_lr, shape, steps_per_epoch)
     short_share = SHORT_SHARE if shape.seq_len >= LONG_ROW and not corpus.train.records else 0
     repetition = _repetition(epochs=steps / steps_per_epoch)
     eval_every = train.eval_every or _eval_every(steps, step_tokens, corpus.val)
@@ -78,7 +75,7 @@ def make_plan(config: Config, corpus: Corpus, device: Device, precision: Precisi
         micro_batch_size=train.micro_batch_size or min(batch_size, memory.easy_rows(shape, device)),
         optimizer=optimizer,
         lr=train.lr or _tidy(lr),
-        muon_lr=train.muon_lr or _tidy(rate),
+        muon_lr=train.muon_lr or _tidy(muon_lr),
         warmup_steps=_given(train.warmup_steps, max(1, int(warmup_share * steps))),
         short_window_steps=_given(train.short_window_steps, int(short_share * steps)),
         weight_decay=_given(train.weight_decay, _tidy(weight_decay)),
@@ -144,6 +141,21 @@ def _seq_len(tokens: Tokens) -> int:
         return int(_clamp(32 * math.ceil(longest / 32), 32, MAX_SEQ_LEN))
     power_of_two = 2 ** round(math.log2(1.6 * math.sqrt(len(tokens.ids))))
     return int(_clamp(power_of_two, 32, MAX_SEQ_LEN))
+
+
+def _step_tokens(tokens_seen: float, corpus_tokens: int) -> float:
+    """Batch and steps grow together. A small corpus learns better from more, noisier steps."""
+    return _clamp(min(1.7 * math.sqrt(tokens_seen), 4 * math.sqrt(corpus_tokens)), 256, 32_768)
+
+
+def _rates(
+    optimizer: OptimizerName, muon_lr: float, shape: Shape, steps_per_epoch: float
+) -> tuple[float, float, float]:
+    """AdamW's rate, the share of the steps that warm up, and the weight decay."""
+    if optimizer == "adamw":
+        return min(0.005, 0.5 / shape.width), 0.1, 0.2
+    # At this decay, what a weight has learnt fades in about an epoch unless it is seen again.
+    return 0.4 * muon_lr, 0.02, _clamp(0.8 / (muon_lr * steps_per_epoch), 0.05, 1.5)
 
 
 def _repetition(epochs: float) -> float:

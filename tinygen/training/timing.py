@@ -20,7 +20,8 @@ def steps_until(deadline: float, plan: Plan, world: World) -> int:
     patience = min(TIMING_SHARE * (deadline - time.monotonic()), MAX_TIMING_SECONDS)
     with memory.explaining_exhaustion(plan):
         seconds = _seconds_by_windows(plan, world, patience)
-    # Short windows make a step cheaper, so weigh each kind as the run will mix them.
+    # Short windows make a step cheaper, so weigh each kind as the run will mix them. A long run is
+    # sampled, at a stride that falls on each kind in turn.
     steps = range(0, plan.recipe.steps, WHOLE_ROWS_EVERY * (plan.recipe.steps // 1000) + 1)
     step_seconds = statistics.fmean(seconds[plan.windows_per_row(step)] for step in steps)
     return max(1, round((deadline - time.monotonic()) / (1 + VALIDATION_SHARE) / step_seconds))
