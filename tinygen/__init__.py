@@ -11,7 +11,7 @@ from tinygen.errors import TinygenError
 if TYPE_CHECKING:
     from tinygen.api import load, resume, train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["TinygenError", "load", "resume", "train"]
 
 
