@@ -6,11 +6,11 @@ data:
   source: https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt
 model:
   layers: 3
-  width: 192
-  seq_len: 256
+  width: 160
+  seq_len: 512
 train:
   device: cuda
-  steps: 350
-  batch_size: 24
-  eval_every: 175
+  steps: 300
+  batch_size: 12
+  eval_every: 150
   compile: false  # it would take longer than the run

@@ -73,3 +73,10 @@ def test_more_copy_heads_than_heads_are_refused_and_so_is_a_change(config):
         tinygen.train(config, ROOMY | {"model.copy_heads": 5})
     with pytest.raises(UsageError, match="the run has 2, and you gave 0"):
         tinygen.resume(tinygen.train(config, ROOMY, stop_at=1), {"model.copy_heads": 0})
+
+
+def test_the_held_weights_take_no_share_of_the_clipped_gradient(config):
+    state = TrainState(plan_of(config, model__width=96, model__seq_len=128), World())
+    state.update()
+    moved = state.decoder.embedding.weight.grad.any(dim=0)
+    assert moved.tolist() == [True] * 71 + [False] * 25

@@ -164,3 +164,10 @@ def test_it_changes_the_run_and_resumes_exactly(config, key):
     assert not same_bits(unbroken.latest, tinygen.train(config).latest)
     resumed = tinygen.resume(tinygen.train(config, settings, stop_at=6))
     assert same_bits(resumed.latest, unbroken.latest)
+
+
+def test_bpe_dropout_fades_with_the_rates(config, monkeypatch):
+    rates = []
+    monkeypatch.setattr(BpeDropout, "__call__", lambda _, b, step, rate: rates.append(rate) or b)
+    tinygen.train(config, {"train.bpe_dropout": 0.4, "train.steps": 4, "train.warmup_steps": 0})
+    assert rates == pytest.approx([0.4, 0.3, 0.2, 0.1])
