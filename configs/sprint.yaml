@@ -10,7 +10,7 @@ model:
   width: 32
   seq_len: 16
 train:
-  steps: 50
+  steps: 80
   batch_size: 64
   lr: 0.05
   muon_lr: 0.05

@@ -103,7 +103,7 @@ def test_minutes_allow_for_warming_up_and_for_cheaper_steps(config, short_steps,
     monkeypatch.setattr(TrainState, "update", update)
     steps = timing.steps_until(600, plan, World())
     training = steps * np.mean([cost(step) for step in range(4000)])
-    assert clock.now + training * (1 + sizing.VALIDATION_SHARE) == pytest.approx(600, rel=0.01)
+    assert clock.now + training * (1 + timing.SIDE_JOB_SHARE) == pytest.approx(600, rel=0.01)
 
 
 def test_a_narrow_model_is_not_made_deep_to_compensate(config):

@@ -54,9 +54,7 @@ def make_plan(config: Config, corpus: Corpus, device: Device, precision: Precisi
         shape = replace(shape, rotary_base=(2.0 * shape.seq_len) ** 2)
 
     tokens_seen = min(budget / shape.flops_per_token, _useful_epochs(tokens) * tokens)
-    batch_size = train.batch_size or max(
-        2, round(_step_tokens(tokens_seen, tokens) / shape.seq_len)
-    )
+    batch_size = train.batch_size or _batch_size(tokens_seen, tokens, shape.seq_len)
     step_tokens = batch_size * shape.seq_len
     steps = train.steps or max(MIN_STEPS, int(round(tokens_seen / step_tokens, -1)))
     step_flops, steps_per_epoch = step_tokens * shape.flops_per_token, tokens / step_tokens
@@ -143,9 +141,10 @@ def _seq_len(tokens: Tokens) -> int:
     return int(_clamp(power_of_two, 32, MAX_SEQ_LEN))
 
 
-def _step_tokens(tokens_seen: float, corpus_tokens: int) -> float:
+def _batch_size(tokens_seen: float, corpus_tokens: int, seq_len: int) -> int:
     """Batch and steps grow together. A small corpus learns better from more, noisier steps."""
-    return _clamp(min(1.7 * math.sqrt(tokens_seen), 4 * math.sqrt(corpus_tokens)), 256, 32_768)
+    step_tokens = min(1.7 * math.sqrt(tokens_seen), 4 * math.sqrt(corpus_tokens))
+    return max(2, round(_clamp(step_tokens, 256, 32_768) / seq_len))
 
 
 def _rates(

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from tinygen.training import memory
 from tinygen.training.plan import WHOLE_ROWS_EVERY, Plan
-from tinygen.training.sizing import VALIDATION_SHARE
 from tinygen.training.state import TrainState
 from tinygen.training.world import World
 
 TIMING_SHARE = 0.04  # of the minutes asked for
 MAX_TIMING_SECONDS = 15
+SIDE_JOB_SHARE = 0.12  # validating, in fp32, and saving add up to this much to the steps' time
 
 
 def steps_until(deadline: float, plan: Plan, world: World) -> int:
@@ -24,7 +24,7 @@ def steps_until(deadline: float, plan: Plan, world: World) -> int:
     # sampled, at a stride that falls on each kind in turn.
     steps = range(0, plan.recipe.steps, WHOLE_ROWS_EVERY * (plan.recipe.steps // 1000) + 1)
     step_seconds = statistics.fmean(seconds[plan.windows_per_row(step)] for step in steps)
-    return max(1, round((deadline - time.monotonic()) / (1 + VALIDATION_SHARE) / step_seconds))
+    return max(1, round((deadline - time.monotonic()) / (1 + SIDE_JOB_SHARE) / step_seconds))
 
 
 def _seconds_by_windows(plan: Plan, world: World, patience: float) -> dict[int, float]:
