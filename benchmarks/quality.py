@@ -19,7 +19,7 @@ from tinygen.config.loading import load_config
 from tinygen.corpus.progress import silent
 from tinygen.corpus.sources import find_sources
 from tinygen.model.devices import DTYPES
-from tinygen.storage.hugging_face import read_shape
+from tinygen.storage.model_config import read_shape
 from tinygen.storage.run import Run
 
 CONFIGS = HERE.parent / "configs"

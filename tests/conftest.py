@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 from helpers import TINY, prose, write_config
+from huggingface_hub import hf_hub_download
 from hypothesis import HealthCheck, settings
 
 import tinygen
@@ -87,3 +88,18 @@ def records_run(tmp_path_factory):
     lines = prose(600).replace("\n\n", "\n")
     overrides = {"data.format": "lines", "tokenizer.vocab_size": 400, "train.steps": 250}
     return train_once(tmp_path_factory, lines, overrides)
+
+
+@pytest.fixture(scope="session")
+def from_hub():
+    """Gives a hub model's MODEL name, or skips the test if the hub will not send it."""
+
+    def fetched(name):
+        try:
+            for file in ("config.json", "model.safetensors"):
+                hf_hub_download(name, file)
+        except OSError as error:
+            pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
+        return f"hf:{name}"
+
+    return fetched

@@ -5,7 +5,7 @@ import json
 import shutil
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, prose
 
 import tinygen
 
@@ -42,3 +42,16 @@ def test_a_branch_takes_none_of_the_new_keys_from_later_in_the_run(old_run):
     tinygen.resume(old_run, {"train.bpe_dropout": 0.5, "train.short_window_steps": 119})
     train = tinygen.resume(old_run / "step-000100").config.train
     assert (train.bpe_dropout, train.short_window_steps) == (0, 0)
+
+
+def test_a_version_2_run_with_copy_heads_samples_resumes_and_is_fine_tuned(folder):
+    old = shutil.copytree(ROOT / "tests/fixtures/format-2", folder / "checkpoints/book")
+    text = tinygen.load(old).generate("this is a", temperature=0, max_tokens=16)
+    assert text == " heavy kettle that follow"
+    run = tinygen.resume(old)
+    losses = [row.loss for row in run.metrics]
+    assert losses[100:103] == pytest.approx([0.54425, 0.64390, 0.64807], abs=1e-4)
+    assert run.val_bits_per_byte == pytest.approx(0.29651, abs=1e-3)
+    (folder / "more.txt").write_text(prose(50))
+    tuned = tinygen.train("more.txt", {"model.pretrained": old / "step-000100", "train.steps": 2})
+    assert tuned.pretrained_scores.val_bits_per_byte < 0.5

@@ -8,7 +8,8 @@ from helpers import INPUTS, documents, random_decoder
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tinygen
-from tinygen.storage.hugging_face import SampleRules, model_files, read_model
+from tinygen.storage.hugging_face import model_files, read_model
+from tinygen.storage.model_folder import SampleRules
 
 TEXTS = [
     "this is a",

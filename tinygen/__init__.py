@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from tinygen.errors import TinygenError
 
 if TYPE_CHECKING:
-    from tinygen.api import load, resume, train
+    from tinygen.api import export, load, resume, train
 
-__version__ = "0.2.0"
-__all__ = ["TinygenError", "load", "resume", "train"]
+__version__ = "0.3.0"
+__all__ = ["TinygenError", "export", "load", "resume", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -2,20 +2,20 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tinygen.config import loading
 from tinygen.config.loading import ConfigLike, Location
-from tinygen.config.schema import Device
+from tinygen.config.schema import Device, ExportFormat, FloatType
 from tinygen.corpus import preparation
 from tinygen.corpus.prepared import Corpus
 from tinygen.corpus.progress import Progress, silent
-from tinygen.errors import TinygenError, UsageError
+from tinygen.errors import UsageError
 from tinygen.storage import catalogue
-from tinygen.storage.checkpoint import Checkpoint
 from tinygen.storage.run import Run
+from tinygen.training import pretrained
 from tinygen.training.watcher import Watcher
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def train(
 ) -> Run:
     """Train on a YAML file, a corpus, or a mapping shaped like the YAML."""
     checked = loading.load_config(config, overrides)
-    watching, folder = watcher or Watcher(), _path(out)
+    watching, folder = watcher or Watcher(), None if out is None else Path(out)
 
     from tinygen.training.launch import launch
     from tinygen.training.plan import run_name
@@ -66,7 +66,12 @@ def resume(
     watcher: Watcher | None = None,
 ) -> Run:
     """Continue a run, by default the newest. From an older checkpoint, branch into a new run."""
-    target = catalogue.locate(_path(run))
+    target = catalogue.locate(run)
+    if isinstance(target, catalogue.Foreign):
+        raise UsageError(
+            f"{target.name} is not a run. To train it further: "
+            f"tinygen train FILE --set model.pretrained={target.name}"
+        )
     written = loading.checked_overrides(overrides or {})
 
     from tinygen.training.launch import launch
@@ -80,12 +85,14 @@ def resume(
 def tokenize(
     config: ConfigLike, overrides: Overrides = None, progress: Progress = silent
 ) -> Corpus:
-    return preparation.prepare(loading.load_config(config, overrides), progress)
+    checked = loading.load_config(config, overrides)
+    return pretrained.corpus_for(checked, pretrained.named_by(checked), progress)
 
 
 def load(model: Location | None = None, device: Device | None = None) -> "TextModel":
-    """A run's best checkpoint, or one checkpoint. By default, the newest run's."""
-    return _load(catalogue.locate(_path(model)), device)
+    """A run's best checkpoint, one checkpoint, a Hugging Face folder or "hf:OWNER/NAME". By
+    default, the newest run."""
+    return _load(catalogue.locate(model), device)
 
 
 def evaluate(
@@ -95,7 +102,7 @@ def evaluate(
     device: Device | None = None,
 ) -> "Score":
     """Score `data`, or by default the run's own held-out text."""
-    target = catalogue.locate(_path(model))
+    target = catalogue.locate(model)
     run = catalogue.run_of(target)
     if data:
         inherited = {"data.field": run.config.data.field} if run else {}
@@ -105,24 +112,40 @@ def evaluate(
     if overrides:
         raise UsageError("--set says how to read --data, so give that too.")
     if not (held_out := run.sound_corpus().val if run else None):
-        raise UsageError(f"{target.path} has no held-out text of its own. Give some with --data.")
+        name = "The run" if model is None else Path(model)
+        raise UsageError(f"{name} has no held-out text of its own. Give some with --data.")
     return _load(target, device).score_tokens(held_out)
 
 
-def _load(target: Run | Checkpoint, device: Device | None) -> "TextModel":
+def export(
+    model: Location | None = None,
+    *,
+    format: ExportFormat,
+    out: Location,
+    dtype: FloatType = "f32",
+    force: bool = False,
+) -> Path:
+    """Write a Hugging Face folder with a model card, or a GGUF file."""
+    if (format, dtype) not in (("hf", "f32"), ("gguf", "f32"), ("gguf", "f16")):
+        raise UsageError(
+            f"Export writes hf in f32, or gguf in f32 or f16; not {format} in {dtype}."
+        )
+    catalogue.refuse_to_overwrite(Path(out), is_folder=format == "hf", force=force)
+    target, path = catalogue.locate(model), Path(out).absolute()
+
+    from tinygen.storage.export import export_gguf, export_hugging_face
+
+    if format == "gguf":
+        catalogue.read_best(target, lambda source: export_gguf(source, path, dtype))
+    else:
+        hub_name = target.hub_name if isinstance(target, catalogue.Foreign) else None
+        catalogue.read_best(target, lambda source: export_hugging_face(source, path, hub_name))
+    return path
+
+
+def _load(target: catalogue.Model, device: Device | None) -> "TextModel":
     from tinygen.inference.text_model import TextModel
     from tinygen.model.devices import pick_device
-    from tinygen.storage.hugging_face import read_model
 
-    for checkpoint in catalogue.sound_checkpoints(target):
-        with suppress(FileNotFoundError):  # pruned just now, by a trainer with a better one
-            decoder, tokenizer, rules = read_model(checkpoint.path)
-            return TextModel(decoder.to(pick_device(device)).eval(), tokenizer, rules)
-    raise TinygenError(
-        f"{target.path} has no sound checkpoint yet. Wait if it is training; "
-        "otherwise `tinygen resume` goes on with it."
-    )
-
-
-def _path(location: Location | None) -> Path | None:
-    return None if location is None else Path(location)
+    chosen = pick_device(device)
+    return catalogue.read_best(target, lambda folder: TextModel.read(folder, chosen))

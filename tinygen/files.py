@@ -6,7 +6,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tinygen.errors import UsageError
@@ -32,6 +32,19 @@ def staged(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with staged(path) as draft:
         draft.write_bytes(text.encode())
+
+
+def write_folder(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """A new folder appears whole. In one that exists, no file is replaced until all are written."""
+    with ExitStack() as stack:
+        if folder.exists():
+            drafts = {name: stack.enter_context(staged(folder / name)) for name in contents}
+        else:
+            root = stack.enter_context(staged(folder))
+            drafts = {name: root / name for name in contents}
+        for name, draft in drafts.items():
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(contents[name])
 
 
 def refuse_existing(out: Path) -> None:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from tinygen import __version__
-from tinygen.cli import console, evaluate, init, runs, sample, tokenize, train
+from tinygen.cli import console, evaluate, export, init, runs, sample, tokenize, train
 from tinygen.errors import TinygenError
 
 
@@ -47,6 +47,7 @@ def build_app() -> typer.Typer:
     app.command("sample")(sample.sample)
     app.command("resume")(train.resume)
     app.command("eval")(evaluate.evaluate)
+    app.command("export")(export.export)
     app.command("tokenize")(tokenize.tokenize)
     app.command("init")(init.init)
     app.command("runs")(runs.runs)

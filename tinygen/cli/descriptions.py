@@ -1,9 +1,11 @@
 """Corpora, plans and scores in words."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tinygen import phrases
 from tinygen.cli.console import labelled
+from tinygen.config.loading import is_local
 from tinygen.corpus.prepared import Corpus
 from tinygen.storage.checkpoint import Manifest
 from tinygen.storage.metrics import Row
@@ -34,7 +36,7 @@ def describe_plan(plan: "Plan", run: Run, processes: int) -> str:
     resuming = f", resuming from step {run.step:,}" if run.step else ""
     layers, heads = phrases.count(shape.layers, "layer"), phrases.count(shape.heads, "head")
     model = f"{shape.parameters:,} parameters: {shape.arch}, {layers}, {heads}, width {shape.width}"
-    steps = f"{phrases.count(recipe.steps, 'step')} of {recipe.batch_size} x {shape.seq_len} tokens"
+    steps = f"{phrases.count(recipe.steps, 'step')} of {recipe.batch_size} x {plan.seq_len} tokens"
     epochs = f"{plan.epochs:,.1f}" if plan.epochs >= 1 else f"{plan.epochs:.2g}"
     how = f"{recipe.optimizer}, {recipe.device}, {recipe.precision}"
     if processes > 1:
@@ -43,6 +45,7 @@ def describe_plan(plan: "Plan", run: Run, processes: int) -> str:
         labelled("Run", phrases.path(run.path) + resuming),
         *describe_corpus(plan.corpus),
         labelled("Model", model),
+        *_describe_start(run),
         labelled("Training", f"{steps}, {epochs} epochs ({how})"),
     ]
     if plan.epochs < 1 and not (
@@ -51,6 +54,14 @@ def describe_plan(plan: "Plan", run: Run, processes: int) -> str:
         advice = "This corpus deserves a longer run: try --set train.minutes=30"
         lines.append(labelled("", advice))
     return "\n".join(lines)
+
+
+def _describe_start(run: Run) -> list[str]:
+    if not (name := run.config.model.pretrained):
+        return []
+    before = run.pretrained_scores
+    scored = f", which scores {describe_validation(before)}" if before else ""
+    return [labelled("Pretrained", (phrases.path(Path(name)) if is_local(name) else name) + scored)]
 
 
 def describe_validation(scores: Row | Manifest) -> str:
@@ -62,6 +73,7 @@ def describe_validation(scores: Row | Manifest) -> str:
 
 def run_as_json(run: Run) -> dict[str, Any]:
     best, latest, scores = run.best, run.latest, run.best_scores
+    before = run.pretrained_scores
     return {
         "run": str(run.path),
         "step": run.step,
@@ -71,4 +83,5 @@ def run_as_json(run: Run) -> dict[str, Any]:
         "val_loss": scores and scores.val_loss,
         "val_bits_per_byte": scores and scores.val_bits_per_byte,
         "val_unknown_rate": scores and scores.val_unknown_rate,
+        "pretrained_val_bits_per_byte": before and before.val_bits_per_byte,
     }

@@ -1,6 +1,5 @@
 """Arguments and flags that several commands share."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -14,10 +13,11 @@ ConfigOrCorpus = Annotated[
     ),
 ]
 Model = Annotated[
-    Path | None,
+    str | None,
     typer.Argument(
         metavar="MODEL",
-        help="A run (its best checkpoint) or a checkpoint. Default: the newest run.",
+        help="A run (its best checkpoint), a checkpoint, a Hugging Face folder or hf:OWNER/NAME. "
+        "Default: the newest run.",
         show_default=False,
     ),
 ]

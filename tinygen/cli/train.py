@@ -101,9 +101,13 @@ def _report(run: "Run", as_json: bool) -> None:
     if as_json:
         console.write_json(run_as_json(run))
         return
-    if best and best.val_loss is not None:
+    if best and best.step and best.val_loss is not None:
         console.write(
             f"Best: {describe_validation(best)} on held-out text, at step {best.step:,}.\n"
         )
+        if (before := run.pretrained_scores) and before.val_loss:
+            gain = 1 - best.val_loss / before.val_loss
+            verdict = f"{gain:.1%} lower" if gain > 0 else "no better: try a lower train.lr"
+            console.write(f"Against {describe_validation(before)} before, that is {verdict}.\n")
     flags = "--count 10" if run.corpus.tokenizer.records else '--prompt "this is a"'
     console.write(f"To sample: tinygen sample {path} {flags}\n")

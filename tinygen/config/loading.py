@@ -9,15 +9,16 @@ from typing import Any
 from pydantic import ValidationError
 
 from tinygen.config import problems, strict_yaml
-from tinygen.config.schema import Config, Sampling
+from tinygen.config.schema import Config, ModelConfig, Sampling
 from tinygen.errors import UsageError
 
 Location = str | os.PathLike[str]
 ConfigLike = Location | Sequence[Location] | Mapping[str, Any]
 Settings = dict[str, Any]  # flat, by dotted key: {"model.heads": 4}
 
+HUB_PREFIX = "hf:"
 SECTIONS = ("data", "tokenizer", "model", "train")
-PATH_KEYS = ("data.source", "data.val_source", "tokenizer.path")
+PATH_KEYS = ("data.source", "data.val_source", "tokenizer.path", "model.pretrained")
 BUDGET_KEYS = ("train.steps", "train.minutes")
 
 
@@ -43,6 +44,9 @@ def load_config(given: ConfigLike, overrides: Mapping[str, Any] | None = None) -
     if any(key in changes for key in BUDGET_KEYS):  # a new budget replaces the old in either unit
         settings = {key: value for key, value in settings.items() if key not in BUDGET_KEYS}
     settings |= changes
+    if settings.get("model.pretrained"):  # a starter config's `heads: 4` asks for nothing
+        defaults = {f"model.{key}": str(value) for key, value in ModelConfig()}
+        settings = {k: v for k, v in settings.items() if str(v) != defaults.get(k)}
     two_budgets = all(settings.get(key) not in (None, "auto") for key in BUDGET_KEYS)
     clash = [("train.minutes", "cannot be given with train.steps; keep one")] if two_budgets else []
     return validate(settings, origin, also=clash)
@@ -144,11 +148,15 @@ def anchor_paths(settings: Settings, folder: Path) -> Settings:
         # Path.expanduser raises on a file such as "~draft.txt".
         return os.path.normpath(folder.resolve() / os.path.expanduser(text))  # noqa: PTH111
 
-    return {key: anchor(value) if key in PATH_KEYS else value for key, value in settings.items()}
+    anchored = {key: anchor(value) for key, value in settings.items() if key in PATH_KEYS}
+    name = settings.get("model.pretrained")
+    if isinstance(name, str) and Path(name).name == name and not (folder / name).exists():
+        del anchored["model.pretrained"]  # a run's bare name
+    return settings | anchored
 
 
 def is_local(source: str) -> bool:
-    return not re.match(r"builtin:|\w\w+://", source)
+    return not re.match(rf"builtin:|{HUB_PREFIX}|\w\w+://", source)
 
 
 def _is_config_file(location: Location) -> bool:

@@ -50,12 +50,16 @@ Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_tuple)]
 
 Arch = Literal["modern", "gpt2"]
 Device = Literal["cpu", "cuda", "mps"]
+ExportFormat = Literal["hf", "gguf"]
+FloatType = Literal["f32", "f16"]
 Format = Literal["text", "lines", "csv", "jsonl"]
 OptimizerName = Literal["muon", "adamw"]
 Precision = Literal["fp32", "bf16", "fp16"]
 
 BYTE_LEVEL_VOCAB_SIZE = 257  # every byte, and the document separator
 DEFAULT_FIELD = "text"
+MAX_LAYERS = 1000
+MAX_SEQ_LEN = 32_768
 
 
 class Section(BaseModel):
@@ -104,11 +108,12 @@ class TokenizerConfig(Section):
 
 
 class ModelConfig(Section):
+    pretrained: Text | None = None
     arch: Arch = "modern"
     heads: Annotated[Whole, Field(ge=1, le=256)] = 4
     copy_heads: Auto[Annotated[Whole, Field(ge=0, le=256)]] = None
-    seq_len: Auto[Annotated[Whole, Field(ge=2, le=32_768)]] = None
-    layers: Auto[Annotated[Whole, Field(ge=1, le=1000)]] = None
+    seq_len: Auto[Annotated[Whole, Field(ge=2, le=MAX_SEQ_LEN)]] = None
+    layers: Auto[Annotated[Whole, Field(ge=1, le=MAX_LAYERS)]] = None
     width: Auto[Annotated[Whole, Field(ge=2, le=65_536)]] = None
     dropout: Auto[Annotated[Real, Field(ge=0, lt=1)]] = None
 
@@ -116,7 +121,7 @@ class ModelConfig(Section):
     @classmethod
     def _divides_into_heads(cls, width: int | None, info: ValidationInfo) -> int | None:
         heads = info.data.get("heads")
-        if width is None or heads is None:
+        if width is None or heads is None or info.data.get("pretrained"):
             return width
         # Rotary positions turn a head's channels in pairs.
         unit = 2 * heads if info.data.get("arch") == "modern" else heads

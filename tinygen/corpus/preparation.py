@@ -14,7 +14,7 @@ from tinygen.corpus.chunks import Chunk
 from tinygen.corpus.prepared import SUMMARY_FILE, TOKENIZER_FILE, Corpus, Summary
 from tinygen.corpus.progress import Progress, silent
 from tinygen.corpus.sources import CACHE, Sources, find_sources
-from tinygen.corpus.split import Split, read_chunks
+from tinygen.corpus.split import MAX_HELD_OUT_BYTES, Split, read_chunks
 from tinygen.corpus.survey import survey
 from tinygen.corpus.tokenizer import Tokenizer
 from tinygen.corpus.tokenizer_training import adopt_tokenizer, sample_evenly, train_tokenizer
@@ -28,11 +28,13 @@ MIN_TRAIN_BYTES = 32
 PROGRESS_CHARS = 1 << 18
 
 
-def prepare(config: Config, progress: Progress = silent) -> Corpus:
+def prepare(
+    config: Config, progress: Progress = silent, max_held_out: int = MAX_HELD_OUT_BYTES
+) -> Corpus:
     sources = find_sources(config.data, progress)
     sources.report_skipped()
     digest = sources.digest()
-    entry = CACHE.resolve() / _cache_key(config, digest)
+    entry = CACHE.resolve() / _cache_key(config, digest, max_held_out)
     folder = entry / "tokens"
     entry.mkdir(parents=True, exist_ok=True)
     with FileLock(entry / "lock"):  # a second process waits, and then finds the work done
@@ -41,7 +43,7 @@ def prepare(config: Config, progress: Progress = silent) -> Corpus:
             files.discard(folder)
         if not folder.exists():
             with files.staged(folder) as draft:
-                _build(draft, config, sources, digest, progress)
+                _build(draft, config, sources, digest, max_held_out, progress)
     corpus = Corpus(folder)
     for note in corpus.summary.notes:
         log.warning(note)
@@ -58,20 +60,27 @@ def read_for_scoring(data: DataConfig, tokenizer: Tokenizer) -> Tokens:
     return encode_in_memory((c for file in found for c in read_chunks(file, data)), tokenizer)
 
 
-def _cache_key(config: Config, digest: str) -> str:
+def _cache_key(config: Config, digest: str, max_held_out: int) -> str:
     path = config.tokenizer.path
     if path and not Path(path).is_file():
         raise UsageError(f"There is no file {path} (tokenizer.path). Name a tokenizer.json.")
     tokenizer = files.sha256(Path(path)) if path else config.tokenizer.model_dump()
     reading = config.data.model_dump(exclude={"source", "val_source", "sha256"})
-    identity = repr((CACHE_VERSION, digest, reading, tokenizer))
+    identity = repr((CACHE_VERSION, digest, reading, tokenizer, max_held_out))
     return hashlib.sha256(identity.encode()).hexdigest()[:24]
 
 
-def _build(folder: Path, config: Config, sources: Sources, digest: str, progress: Progress) -> None:
+def _build(
+    folder: Path,
+    config: Config,
+    sources: Sources,
+    digest: str,
+    max_held_out: int,
+    progress: Progress,
+) -> None:
     found = survey(sources, config.data, progress)
     _require_text(sum(file.bytes for file in found.train), config.data)
-    split = Split(found, config.data)
+    split = Split(found, config.data, max_held_out)
 
     if config.tokenizer.path:
         tokenizer = adopt_tokenizer(Path(config.tokenizer.path), sources.records)

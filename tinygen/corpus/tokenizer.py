@@ -16,9 +16,9 @@ PROBE = " Aa  é\t聪🙂\n\n[x]"  # text that only a lossless tokenizer gives b
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        # A user's "<|endoftext|>" is ordinary text. This flag does not survive saving.
-        backend.encode_special_tokens = True
+    def __init__(self, backend: tokenizers.Tokenizer, split_special_tokens: bool = True) -> None:
+        # In our own models, "<|endoftext|>" is ordinary text. This flag does not survive saving.
+        backend.encode_special_tokens = split_special_tokens
         self.backend = backend
         self.vocab: dict[str, int] = backend.get_vocab()
         self.vocab_size = max(self.vocab.values()) + 1
@@ -117,10 +117,16 @@ class TextStream:
 
 
 def read_backend(path: Path) -> tokenizers.Tokenizer:
+    """Less the settings that would drop, pad or vary a text's tokens."""
     try:
-        return tokenizers.Tokenizer.from_buffer(path.read_bytes())
+        backend = tokenizers.Tokenizer.from_buffer(path.read_bytes())
     except ValueError as error:
         reason = re.sub("^Cannot instantiate.*?: ", "", str(error))
         raise TinygenError(
             f"{path} is not a tokenizer.json ({reason}). `tinygen tokenize --out` writes one."
         ) from None
+    backend.no_truncation()
+    backend.no_padding()
+    if isinstance(backend.model, tokenizers.models.BPE):
+        backend.model.dropout = None
+    return backend

@@ -40,12 +40,7 @@ def train_tokenizer(config: TokenizerConfig, sample: list[str], records: bool) -
 
 
 def adopt_tokenizer(path: Path, records: bool) -> Tokenizer:
-    """A ready tokenizer.json, less the settings that would drop, pad or vary a corpus's tokens."""
     backend = read_backend(path)
-    backend.no_truncation()
-    backend.no_padding()
-    if isinstance(backend.model, models.BPE):
-        backend.model.dropout = None
     backend.add_special_tokens([SEPARATOR])
     return _framed(backend, records)
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tinygen.config.loading import load_sampling
-from tinygen.config.schema import Sampling
+from tinygen.config.schema import Device, Sampling
 from tinygen.corpus.chunks import chunks_of
 from tinygen.corpus.tokenizer import Tokenizer
 from tinygen.corpus.tokens import Tokens, encode_in_memory
@@ -18,9 +19,12 @@ from tinygen.inference.prompts import Prompt, prepare_prompt
 from tinygen.inference.sampling import Sampler
 from tinygen.inference.scoring import Score, score_of, total_nats
 from tinygen.model.decoder import Decoder
-from tinygen.storage.hugging_face import SampleRules
+from tinygen.model.shape import Shape
+from tinygen.storage.hugging_face import read_model
+from tinygen.storage.model_folder import SampleRules
 
-MAX_BATCH_TOKENS = 32_768  # rows x seq_len; more samples than fit are drawn in turns
+MAX_BATCH_TOKENS = 32_768
+MAX_CACHE_BYTES = 1_500_000_000
 
 
 class Piece(NamedTuple):
@@ -37,6 +41,11 @@ class TextModel:
     decoder: Decoder
     tokenizer: Tokenizer
     rules: SampleRules
+
+    @classmethod
+    def read(cls, folder: Path, device: Device) -> "TextModel":
+        decoder, tokenizer, rules = read_model(folder)
+        return cls(decoder.to(device).eval(), tokenizer, rules)
 
     def generate(self, prompt: str = "", **options: Any) -> str:
         """The continuation alone."""
@@ -55,13 +64,13 @@ class TextModel:
 
     def pieces(self, prompts: Sequence[str], sampling: Sampling) -> Iterator[Piece]:
         """The text of several samples, interleaved as it is made."""
-        seq_len, never = self.decoder.shape.seq_len, set(self.rules.never)
+        shape, never = self.decoder.shape, set(self.rules.never)
         prepared = {
-            prompt: prepare_prompt(prompt, self.tokenizer, seq_len, never)
+            prompt: prepare_prompt(prompt, self.tokenizer, shape.seq_len, never)
             for prompt in dict.fromkeys(prompts)
         }
         seeds = np.random.SeedSequence(sampling.seed)
-        rows = max(1, MAX_BATCH_TOKENS // seq_len)
+        rows = batch_rows(shape)
         for first in range(0, len(prompts), rows):
             batch = [prepared[prompt] for prompt in prompts[first : first + rows]]
             yield from self._batch_pieces(batch, first, sampling, seeds)
@@ -92,3 +101,9 @@ class TextModel:
                     yield Piece(first + row, sample.add(token), sample.reason)
             if all(sample.reason for sample in samples):
                 return
+
+
+def batch_rows(shape: Shape) -> int:
+    """How many samples are drawn at once. The rest wait their turn."""
+    token_bytes = 2 * 4 * shape.layers * shape.width  # a key and a value, in fp32
+    return max(1, min(MAX_BATCH_TOKENS, MAX_CACHE_BYTES // token_bytes) // shape.seq_len)

@@ -1,20 +1,56 @@
-"""The runs under `checkpoints/`: which one a command means, and where a new one goes."""
+"""Which run or model a command means, and where under `checkpoints/` a new run goes."""
 
 import logging
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import TypeVar
 
 from tinygen import files, phrases
+from tinygen.config.loading import HUB_PREFIX, Location
 from tinygen.errors import TinygenError, UsageError
+from tinygen.storage import model_config
 from tinygen.storage.checkpoint import MANIFEST_FILE, Checkpoint
-from tinygen.storage.run import CONFIG_FILE, LOCK_FILE, TOKENS_FOLDER, Run, RunInUseError
+from tinygen.storage.run import (
+    CONFIG_FILE,
+    LOCK_FILE,
+    STEP_ZERO_FOLDER,
+    TOKENS_FOLDER,
+    Run,
+    RunInUseError,
+)
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 RUNS_FOLDER = Path("checkpoints")
+BEGINNINGS = {LOCK_FILE, TOKENS_FOLDER, STEP_ZERO_FOLDER, CONFIG_FILE}  # made before run.json
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """A model that is no run's checkpoint: a Hugging Face folder, or `hf:OWNER/NAME`."""
+
+    name: str
+
+    @property
+    def hub_name(self) -> str | None:
+        return self.name if self.name.startswith(HUB_PREFIX) else None
+
+    def folder(self) -> Path:
+        if not self.hub_name:
+            return Path(self.name)
+        from tinygen.storage import hub  # only now, as it is slow to import
+
+        return hub.download(self.name)
+
+
+Model = Run | Checkpoint | Foreign
 
 
 def list_runs(name: str | None = None, strict: bool = False) -> list[Run]:
@@ -36,8 +72,8 @@ def list_runs(name: str | None = None, strict: bool = False) -> list[Run]:
     return [run for _, run in sorted(dated, key=lambda pair: pair[0], reverse=True)]
 
 
-def locate(given: Path | None) -> Run | Checkpoint:
-    """A path, a run's bare name, or by default the newest run."""
+def locate(given: Location | None) -> Model:
+    """A path, a run's bare name, a name on the hub, or by default the newest run."""
     if given is None:
         if not (runs := list_runs()):
             raise TinygenError(
@@ -46,18 +82,40 @@ def locate(given: Path | None) -> Run | Checkpoint:
             )
         log.info(f"Using {runs[0].path}, the newest run.")
         return runs[0]
-    for path in (given, RUNS_FOLDER / given):
+    if (name := os.fspath(given)).startswith(HUB_PREFIX):
+        return Foreign(name)
+    for path in (Path(name), RUNS_FOLDER / name):
         if Run(path).exists():
             return Run(path)
-        if (path / MANIFEST_FILE).exists() or (path.is_dir() and Run(path.parent).exists()):
+        is_step = path.is_dir() and path.name.startswith("step-") and Run(path.parent).exists()
+        if is_step or (path / MANIFEST_FILE).exists():
             return Checkpoint(path)
+        if (path / model_config.CONFIG_FILE).exists():
+            return Foreign(str(path))
     raise UsageError(
-        f"{given} is neither a run nor a checkpoint. `tinygen runs` lists the runs. "
+        f"{name} is neither a run, a checkpoint nor a Hugging Face folder. `tinygen runs` lists "
+        "the runs, and a model on the hub is written hf:OWNER/NAME. "
         "Text goes after a flag: --prompt to continue it, or --data to score it."
     )
 
 
-def sound_checkpoints(model: Run | Checkpoint) -> Iterator[Checkpoint]:
+def read_best(model: Model, read: Callable[[Path], T]) -> T:
+    """What `read` makes of the folder that holds the model's best sound weights."""
+    if isinstance(model, Foreign):
+        return read(model.folder())
+    for checkpoint in _sound_checkpoints(model):
+        try:
+            return read(checkpoint.path)
+        except (FileNotFoundError, TinygenError):
+            if checkpoint.path.exists():  # else it was just pruned, by a trainer with a better one
+                raise
+    raise TinygenError(
+        f"{model.path} has no sound checkpoint yet. Wait if it is training; "
+        "otherwise `tinygen resume` goes on with it."
+    )
+
+
+def _sound_checkpoints(model: Run | Checkpoint) -> Iterator[Checkpoint]:
     """Those fit to load, best first. A trainer may be adding and pruning them meanwhile."""
     if isinstance(model, Checkpoint):
         model.require_sound(with_state=False)
@@ -74,7 +132,9 @@ def sound_checkpoints(model: Run | Checkpoint) -> Iterator[Checkpoint]:
             log.warning(f"{checkpoint.path} is damaged: {damage}. Taking another checkpoint.")
 
 
-def run_of(model: Run | Checkpoint) -> Run | None:
+def run_of(model: Model) -> Run | None:
+    if isinstance(model, Foreign):
+        return None
     run = model if isinstance(model, Run) else Run(model.path.resolve().parent)
     return run if run.exists() else None
 
@@ -83,6 +143,22 @@ def refuse_occupied(out: Path) -> None:
     if not _is_vacant(out):
         advice = "Add --resume to continue it, or name" if Run(out).exists() else "Name"
         raise UsageError(f"{phrases.path(out)} is already in use. {advice} another --out.")
+
+
+def refuse_to_overwrite(out: Path, is_folder: bool, force: bool) -> None:
+    """Even with `force`, an export never replaces any part of a run or a checkpoint."""
+    place = out.resolve()
+    if not (out.exists() or out.is_symlink()):
+        return
+    if any(
+        Run(path).exists() or (path / MANIFEST_FILE).exists() for path in (place, *place.parents)
+    ):
+        raise UsageError(f"{out} belongs to a run or a checkpoint. Name an --out outside it.")
+    if out.is_dir() != is_folder:
+        kind = "a folder" if is_folder else "a file"
+        raise UsageError(f"{out} already exists, and this format is {kind}. Name another --out.")
+    if not force and not (is_folder and next(out.iterdir(), None) is None):
+        raise UsageError(f"{out} already exists. Name another --out, or add --force to replace it.")
 
 
 @contextmanager
@@ -99,6 +175,8 @@ def claim(name: str, out: Path | None, parent: Path = RUNS_FOLDER) -> Iterator[R
             except RunInUseError:
                 continue
             if _is_vacant(path):  # another process may have come and gone before we had the lock
+                for leftover in filter(Path.is_dir, map(path.joinpath, BEGINNINGS)):
+                    files.discard(leftover)
                 yield Run(path)
                 return
     raise UsageError(f"{out} is already in use. Name another --out.")
@@ -109,4 +187,4 @@ def _is_vacant(path: Path) -> bool:
     if not path.is_dir():
         return not path.exists()
     names = {entry.name for entry in path.iterdir() if not entry.match(files.STAGING_PATTERN)}
-    return not names or (LOCK_FILE in names and names <= {LOCK_FILE, TOKENS_FOLDER, CONFIG_FILE})
+    return not names or (LOCK_FILE in names and names <= BEGINNINGS)

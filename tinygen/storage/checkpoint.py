@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from tinygen import files
 from tinygen.errors import TinygenError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ADDED_IN_VERSION_2 = ("model.copy_heads", "train.short_window_steps", "train.bpe_dropout")
 MANIFEST_FILE = "tinygen.json"
 STATE_FOLDER = "state/"

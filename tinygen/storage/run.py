@@ -34,6 +34,7 @@ CONFIG_FILE = "config.yaml"
 INFO_FILE = "run.json"
 LOCK_FILE = ".tinygen-lock"
 TOKENS_FOLDER = "tokens"
+STEP_ZERO_FOLDER = "step-000000"
 LATEST_KEPT = 3
 
 
@@ -91,11 +92,6 @@ class Run:
             )
         return self.corpus
 
-    def take_tokens(self, corpus: Corpus) -> None:
-        if self.corpus.folder.exists():  # from a start that was killed
-            files.discard(self.corpus.folder)
-        files.link_folder(corpus.folder, self.corpus.folder)
-
     def record(self, config: Config, asked: Settings, processes: int) -> None:
         """Until this has written run.json, the folder is not yet a run."""
         settings = settings_of(config)
@@ -132,13 +128,20 @@ class Run:
         return [Checkpoint(p) for p in sorted(paths, key=step_of, reverse=True) if p.is_dir()]
 
     def ranked(self) -> list[Checkpoint]:
-        """Best first: by validation loss, and among those with none, the newest."""
+        """Best first: by validation loss, and among those with none, the newest. Step 0 is there
+        to compare with, and never stands in for what was trained."""
 
         def loss(checkpoint: Checkpoint) -> float:
             known = checkpoint.manifest.val_loss if checkpoint.manifest else None
-            return math.inf if known is None else known
+            return math.inf if known is None or not step_of(checkpoint.path) else known
 
         return sorted(self.checkpoints(), key=loss)
+
+    @property
+    def step_zero(self) -> Checkpoint | None:
+        """The pretrained model, in a run that fine-tunes one."""
+        path = self.path / STEP_ZERO_FOLDER
+        return Checkpoint(path) if path.is_dir() else None
 
     @property
     def latest(self) -> Path | None:
@@ -153,6 +156,11 @@ class Run:
         return next((checkpoint.manifest for checkpoint in self.ranked()), None)
 
     @property
+    def pretrained_scores(self) -> Manifest | None:
+        manifest = self.step_zero.manifest if self.step_zero else None
+        return manifest if manifest and manifest.val_loss is not None else None
+
+    @property
     def val_bits_per_byte(self) -> float | None:
         return scores.val_bits_per_byte if (scores := self.best_scores) else None
 
@@ -165,11 +173,11 @@ class Run:
         return self.step == self.config.train.steps
 
     def prune(self) -> None:
-        """Keep the best, the latest few, and the last of each completed schedule."""
-        best = self.best
+        """Keep the best, the latest few, step 0, and the last of each completed schedule."""
+        kept = (self.best, self.path / STEP_ZERO_FOLDER)
         for checkpoint in self.checkpoints()[LATEST_KEPT:]:
             finished = checkpoint.manifest and checkpoint.manifest.finished
-            if checkpoint.path != best and not finished and checkpoint.is_ours_alone():
+            if checkpoint.path not in kept and not finished and checkpoint.is_ours_alone():
                 with suppress(PermissionError):  # Windows, while it is being read; next time, then
                     files.discard(checkpoint.path)
 
@@ -181,12 +189,12 @@ class Run:
                 damaged[checkpoint] = damage
             elif saved is None:
                 saved = checkpoint.manifest
-        usable = [c for c in damaged if saved is None and not c.find_damage(with_state=False)]
-        if usable:
+        usable = [c for c in damaged if not c.find_damage(with_state=False)]
+        if usable and not (saved and saved.step):
             raise TinygenError(
                 f"No checkpoint of {self.path} can resume: in {usable[0].path.name}, "
                 f"{damaged[usable[0]]}. They still sample. To redo the run from step 0, "
-                "move its step-* folders elsewhere first."
+                "move its later step-* folders elsewhere first."
             )
         return saved, damaged
 

@@ -1,71 +1,89 @@
-"""Our names for weights against Hugging Face's: one table, read in both directions."""
+"""Our names for weights against other runtimes': one table each, read in both directions."""
 
-from collections.abc import Mapping
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from tinygen.config.schema import Arch
+from tinygen.model.decoder import Decoder
 
-# Where one of ours has several of theirs, it is those stacked in order.
-OUTSIDE_BLOCKS: dict[Arch, dict[str, str]] = {
-    "modern": {"embedding": "model.embed_tokens", "norm": "model.norm"},
-    "gpt2": {
-        "embedding": "transformer.wte",
-        "positions.table": "transformer.wpe",
-        "norm": "transformer.ln_f",
-    },
+
+@dataclass(frozen=True)
+class Layout:
+    modules: dict[str, list[str]]  # where one of ours has several of theirs, it is those stacked
+    blocks: str  # what a layer's number follows
+    prefix: str = ""
+    transposes_blocks: bool = False
+
+
+HUGGING_FACE: dict[Arch, Layout] = {
+    "modern": Layout(
+        {
+            "embedding": ["embed_tokens"],
+            "attention_norm": ["input_layernorm"],
+            "attention.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+            "attention.query_norm": ["self_attn.q_norm"],
+            "attention.key_norm": ["self_attn.k_norm"],
+            "attention.out": ["self_attn.o_proj"],
+            "mlp_norm": ["post_attention_layernorm"],
+            "mlp.up": ["mlp.gate_proj", "mlp.up_proj"],
+            "mlp.out": ["mlp.down_proj"],
+            "norm": ["norm"],
+        },
+        blocks="layers",
+        prefix="model.",
+    ),
+    "gpt2": Layout(
+        {
+            "embedding": ["wte"],
+            "positions.table": ["wpe"],
+            "attention_norm": ["ln_1"],
+            "attention.qkv": ["attn.c_attn"],
+            "attention.out": ["attn.c_proj"],
+            "mlp_norm": ["ln_2"],
+            "mlp.up": ["mlp.c_fc"],
+            "mlp.out": ["mlp.c_proj"],
+            "norm": ["ln_f"],
+        },
+        blocks="h",
+        prefix="transformer.",
+        transposes_blocks=True,
+    ),
 }
-BLOCKS: dict[Arch, str] = {"modern": "model.layers", "gpt2": "transformer.h"}
-INSIDE_BLOCKS: dict[Arch, dict[str, list[str]]] = {
-    "modern": {
-        "attention_norm": ["input_layernorm"],
-        "attention.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-        "attention.query_norm": ["self_attn.q_norm"],
-        "attention.key_norm": ["self_attn.k_norm"],
-        "attention.out": ["self_attn.o_proj"],
-        "mlp_norm": ["post_attention_layernorm"],
-        "mlp.up": ["mlp.gate_proj", "mlp.up_proj"],
-        "mlp.out": ["mlp.down_proj"],
-    },
-    "gpt2": {
-        "attention_norm": ["ln_1"],
-        "attention.qkv": ["attn.c_attn"],
-        "attention.out": ["attn.c_proj"],
-        "mlp_norm": ["ln_2"],
-        "mlp.up": ["mlp.c_fc"],
-        "mlp.out": ["mlp.c_proj"],
-    },
+
+_LLAMA_CPP_SHARED = {
+    "embedding": ["token_embd"],
+    "positions.table": ["position_embd"],
+    "attention_norm": ["attn_norm"],
+    "attention.query_norm": ["attn_q_norm"],
+    "attention.key_norm": ["attn_k_norm"],
+    "attention.out": ["attn_output"],
+    "mlp_norm": ["ffn_norm"],
+    "mlp.out": ["ffn_down"],
+    "norm": ["output_norm"],
+}
+LLAMA_CPP: dict[Arch, Layout] = {
+    "modern": Layout(
+        _LLAMA_CPP_SHARED
+        | {"attention.qkv": ["attn_q", "attn_k", "attn_v"], "mlp.up": ["ffn_gate", "ffn_up"]},
+        blocks="blk",
+    ),
+    "gpt2": Layout(
+        _LLAMA_CPP_SHARED | {"attention.qkv": ["attn_qkv"], "mlp.up": ["ffn_up"]}, blocks="blk"
+    ),
 }
 
 
-def to_hugging_face(ours: Mapping[str, Tensor], arch: Arch) -> dict[str, Tensor]:
-    theirs = {}
-    for name, weight in ours.items():
-        names = _their_names(name, arch)
-        for their_name, part in zip(names, weight.chunk(len(names)), strict=True):
-            part = _turned(part, name, arch).detach()
-            theirs[their_name] = part.to("cpu", copy=True).contiguous()
-    return theirs
-
-
-def from_hugging_face(
-    theirs: Mapping[str, Tensor], names: list[str], arch: Arch
-) -> dict[str, Tensor]:
-    return {
-        name: torch.cat([_turned(theirs[part], name, arch) for part in _their_names(name, arch)])
-        for name in names
-    }
-
-
-def _their_names(name: str, arch: Arch) -> list[str]:
-    module, _, kind = name.rpartition(".")
-    if not module.startswith("blocks."):
-        return [f"{OUTSIDE_BLOCKS[arch][module]}.{kind}"]
-    _, layer, module = module.split(".", 2)
-    return [f"{BLOCKS[arch]}.{layer}.{part}.{kind}" for part in INSIDE_BLOCKS[arch][module]]
-
-
-def _turned(weight: Tensor, name: str, arch: Arch) -> Tensor:
-    """GPT-2 stores every matrix of a block transposed."""
-    return weight.t() if arch == "gpt2" and name.startswith("blocks.") else weight
+def views_of(decoder: Decoder, layout: Layout) -> dict[str, Tensor]:
+    """The weights as they lay them out: copy from these to save, and into them to load."""
+    views = {}
+    for name, weight in decoder.state_dict().items():
+        module, _, kind = name.rpartition(".")
+        start, is_turned = layout.prefix, False
+        if module.startswith("blocks."):
+            _, layer, module = module.split(".", 2)
+            start, is_turned = f"{start}{layout.blocks}.{layer}.", layout.transposes_blocks
+        theirs = layout.modules[module]
+        for their_module, part in zip(theirs, weight.chunk(len(theirs)), strict=True):
+            views[f"{start}{their_module}.{kind}"] = part.t() if is_turned else part
+    return views

@@ -78,6 +78,8 @@ def _has_only_moved(run: Run, key: str, new: Any) -> bool:
     )
     if olds == news or [*map(_file_name, olds)] != [*map(_file_name, news)]:
         return False
+    if key == "model.pretrained":  # the run has its own copy
+        return all(map(is_local, olds + news)) and not Path(olds[0]).exists()
     if key == "tokenizer.path":
         return len({path.read_bytes() for path in map(Path, olds + news) if path.is_file()}) < 2
     moved = validate(stored | {key: new}, "the settings")

@@ -11,7 +11,7 @@ from tinygen import phrases
 from tinygen.errors import TinygenError
 from tinygen.model.devices import cpu_has_bf16
 from tinygen.storage.run import Run
-from tinygen.training import memory
+from tinygen.training import memory, pretrained
 from tinygen.training.loop import train_until
 from tinygen.training.plan import Plan
 from tinygen.training.starting import plan_for_this_machine
@@ -34,7 +34,7 @@ def launch(
         if not run.exists():
             raise TinygenError(f"This node cannot see {path}. Put --out on a shared file system.")
 
-        plan = plan_for_this_machine(run.config, run.corpus)
+        plan = plan_for_this_machine(run.config, run.corpus, pretrained.kept_by(run))
         last_step = min(plan.recipe.steps, stop_at or plan.recipe.steps)
         if run.step < last_step:
             _train(plan, run, last_step, world, watcher)

@@ -25,7 +25,7 @@ PREVIEW_TOKENS = 32
 def train_until(last_step: int, state: TrainState, run: Run, watcher: Watcher) -> None:
     recipe, world = state.plan.recipe, state.world
     trend = Trend(run.metrics)
-    best = scores.val_loss if (scores := run.best_scores) else None
+    best = scores.val_loss if (scores := run.best_scores) and scores.step else None
     saved_at, signal_number = time.monotonic(), 0
 
     with deferring_signals() as stop:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import psutil
 import torch
@@ -39,18 +40,18 @@ def refuse_if_too_big(plan: Plan) -> None:
     if recipe.device == "cuda":
         have = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
     rows = min(recipe.micro_batch_size, recipe.batch_size)
-    row = row_bytes(shape, recipe.device, recipe.precision)
+    row = row_bytes(replace(shape, seq_len=plan.seq_len), recipe.device, recipe.precision)
     needs = (
-        (FLOAT_BYTES * COPIES_OF_WEIGHTS * shape.parameters, "model.width or model.layers"),
+        (FLOAT_BYTES * COPIES_OF_WEIGHTS * shape.parameters, _size_keys(plan)),
         (row, "model.seq_len"),
         (row * (rows - 1), "train.micro_batch_size"),
-        (BATCH_BYTES_PER_TOKEN * recipe.batch_size * shape.seq_len, "train.batch_size"),
+        (BATCH_BYTES_PER_TOKEN * recipe.batch_size * plan.seq_len, "train.batch_size"),
     )
     if (total := sum(need for need, _ in needs)) > have:
         # Blame the first thing that cannot fit even alone, or else the largest.
         _, key = max(needs, key=lambda need: min(need[0], have))
         raise UsageError(
-            f"Training {shape.parameters:,} parameters on {rows:,} x {shape.seq_len:,} tokens at a "
+            f"Training {shape.parameters:,} parameters on {rows:,} x {plan.seq_len:,} tokens at a "
             f"time needs about {phrases.size(total)} of memory, and the {recipe.device} has "
             f"{phrases.size(have)}. Lower {key}."
         )
@@ -66,5 +67,10 @@ def explaining_exhaustion(plan: Plan) -> Iterator[None]:
         rows = min(plan.recipe.micro_batch_size, plan.recipe.batch_size)
         advice = f"Resume with --set train.micro_batch_size={rows // 2}; the batch stays the same."
         if rows == 1:
-            advice = "train.micro_batch_size is already 1, so lower model.seq_len or model.width."
+            keys = f"model.seq_len or {_size_keys(plan)}"
+            advice = f"train.micro_batch_size is already 1, so lower {keys}."
         raise TinygenError(f"The {plan.recipe.device} ran out of memory. {advice}") from None
+
+
+def _size_keys(plan: Plan) -> str:
+    return "the size of model.pretrained" if plan.pretrained else "model.width or model.layers"

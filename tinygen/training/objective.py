@@ -10,7 +10,8 @@ from tinygen.corpus.batches import IGNORED
 from tinygen.model.decoder import Decoder
 
 LOGITS_PER_CHUNK = 1 << 19
-MIN_CHUNK_ROWS = 256  # each chunk reads the whole embedding, which fewer rows would not repay
+# Each chunk reads the whole embedding, which fewer rows than this, or than C, would not repay.
+MIN_CHUNK_ROWS = 256
 
 
 class Objective(nn.Module):
@@ -39,7 +40,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, embedding: Tensor, targets: Tensor) -> Tensor:
-        rows = max(MIN_CHUNK_ROWS, LOGITS_PER_CHUNK // len(embedding))
+        rows = max(MIN_CHUNK_ROWS, embedding.size(1), LOGITS_PER_CHUNK // len(embedding))
         counted, wanted = (targets != IGNORED)[:, None], targets.clamp(min=0)[:, None]  # (N, 1)
         nats, to_states, to_embedding = torch.zeros(()), [], torch.zeros_like(embedding)
         chunks = (each.split(rows) for each in (states * counted, wanted, counted))
@@ -57,4 +58,4 @@ class ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *to_nats: Tensor) -> tuple[Tensor, Tensor, None]:
         to_states, to_embedding = ctx.saved_tensors
-        return to_states * to_nats[0], to_embedding * to_nats[0], None
+        return to_states * to_nats[0], to_embedding.mul_(to_nats[0]), None

@@ -17,7 +17,7 @@ Weights = dict[str, torch.nn.Parameter]
 
 
 class Optimizer:
-    def __init__(self, decoder: Decoder, recipe: Recipe) -> None:
+    def __init__(self, decoder: Decoder, recipe: Recipe, pretrained: bool = False) -> None:
         weights = dict(decoder.named_parameters())
         matrices = {name: w for name, w in weights.items() if w.ndim == 2}
         with_muon = recipe.optimizer == "muon"
@@ -25,7 +25,8 @@ class Optimizer:
         for_adamw = {name: w for name, w in weights.items() if name not in for_muon}
         self.recipe = recipe
         self.muon = Muon(for_muon, torch.bfloat16 if recipe.precision == "bf16" else torch.float32)
-        self.adamw = EmbeddingAdamW(for_adamw) if with_muon else AdamW(for_adamw)
+        adamw = EmbeddingAdamW if with_muon else FineTuningAdamW if pretrained else AdamW
+        self.adamw = adamw(for_adamw)
         self.decayed = [
             (weight, recipe.muon_lr if name in for_muon else recipe.lr)
             for name, weight in matrices.items()
@@ -135,6 +136,12 @@ class EmbeddingAdamW(AdamW):
 
     def pooled(self, squares: list[Tensor]) -> list[Tensor]:
         return [s.mean(dim=1, keepdim=True) if s.ndim == 2 else s for s in squares]
+
+
+class FineTuningAdamW(AdamW):
+    """In a run of a hundred steps, the usual momentum overshoots for a good part of it."""
+
+    BETAS = (0.6, 0.99)
 
 
 def _zeros_like(weights: Weights) -> dict[str, Tensor]:

@@ -4,17 +4,17 @@ import math
 from dataclasses import asdict, dataclass
 from functools import cached_property
 
-from tinygen.config.loading import Settings, settings_of, validate
+from tinygen.config.loading import Settings, is_local, settings_of, validate
 from tinygen.config.schema import Config, Device, OptimizerName, Precision
 from tinygen.corpus.prepared import Corpus
 from tinygen.corpus.sources import corpus_name
 from tinygen.corpus.split import MANY_FILES
 from tinygen.model.shape import Shape
-from tinygen.storage.hugging_face import SampleRules
+from tinygen.storage.model_folder import SAMPLE_TOKENS, SampleRules
+from tinygen.training.pretrained import Pretrained
 
 SHORT_WINDOWS_PER_ROW = 4
 WHOLE_ROWS_EVERY = 4
-SAMPLE_TOKENS = 200
 MAX_RECORD_SAMPLE_TOKENS = 8192
 
 
@@ -44,9 +44,11 @@ class Plan:
     given: Config
     corpus: Corpus
     shape: Shape
+    seq_len: int  # of a training row; a pretrained model may see further
     dropout: float
     copy_heads: int
     recipe: Recipe
+    pretrained: Pretrained | None = None
 
     @property
     def config(self) -> Config:
@@ -55,44 +57,54 @@ class Plan:
         resolved = {
             "name": run_name(given),
             "data.format": self.corpus.summary.format,
-            "tokenizer.vocab_size": given.tokenizer.vocab_size or shape.vocab_size,
             "train.minutes": None,
-            "model.seq_len": shape.seq_len,
+            "model.arch": shape.arch,
+            "model.heads": shape.heads,
+            "model.seq_len": self.seq_len,
             "model.layers": shape.layers,
             "model.width": shape.width,
             "model.dropout": self.dropout,
             "model.copy_heads": self.copy_heads,
         } | {f"train.{key}": value for key, value in asdict(self.recipe).items()}
+        if not (self.pretrained or given.tokenizer.vocab_size):
+            resolved["tokenizer.vocab_size"] = shape.vocab_size
         return validate(settings_of(given) | resolved, "the settings")
 
     def windows_per_row(self, step: int) -> int:
         """Early on, a model learns from nearby tokens, and short windows teach that sooner and
         more cheaply. Some steps stay whole, so that every checkpoint can use its full context."""
         is_short = step < self.recipe.short_window_steps and step % WHOLE_ROWS_EVERY
-        return math.gcd(self.shape.seq_len, SHORT_WINDOWS_PER_ROW) if is_short else 1
+        return math.gcd(self.seq_len, SHORT_WINDOWS_PER_ROW) if is_short else 1
 
     @property
     def epochs(self) -> float:
-        tokens = self.recipe.steps * self.recipe.batch_size * self.shape.seq_len
+        tokens = self.recipe.steps * self.recipe.batch_size * self.seq_len
         return tokens / len(self.corpus.train.ids)
 
     @cached_property
     def shareable_settings(self) -> Settings:
         """For a checkpoint, which may be passed on, and so names no files."""
-        settings = settings_of(self.config).items()
-        return {key: value for key, value in settings if key.startswith(("seed", "model", "train"))}
+        settings = settings_of(self.config)
+        if is_local(settings["model.pretrained"] or ""):
+            del settings["model.pretrained"]
+        return {k: v for k, v in settings.items() if k.startswith(("seed", "model", "train"))}
 
     @cached_property
     def sample_rules(self) -> SampleRules:
         tokens, tokenizer = self.corpus.train, self.corpus.tokenizer
         # Untrained tokens all look alike to the model, so drawing one sets off a run of garbage.
-        never = {*self.corpus.summary.unseen_tokens, tokenizer.unknown}
+        never = set(self.corpus.summary.unseen_tokens)
+        if self.pretrained:  # it has seen more than this corpus
+            seen_here = set(range(tokenizer.vocab_size)) - never
+            never = set(self.pretrained.rules.never) - seen_here
+        if tokenizer.unknown is not None:
+            never.add(tokenizer.unknown)
         # A few long files teach nothing about endings: the split has cut theirs off.
         if not tokens.records and tokens.documents < MANY_FILES:
             never.add(tokenizer.separator)
         room = 2 * int(tokens.lengths().max()) if tokens.records else 0
         max_tokens = max(SAMPLE_TOKENS, min(room, MAX_RECORD_SAMPLE_TOKENS))
-        return SampleRules(sorted(token for token in never if token is not None), max_tokens)
+        return SampleRules(sorted(never), max_tokens)
 
 
 def run_name(config: Config) -> str:

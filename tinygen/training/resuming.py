@@ -14,7 +14,7 @@ from tinygen.errors import UsageError
 from tinygen.storage import catalogue
 from tinygen.storage.checkpoint import Checkpoint, Manifest
 from tinygen.storage.run import Run, step_of
-from tinygen.training import changes
+from tinygen.training import changes, pretrained
 from tinygen.training.plan import run_name
 from tinygen.training.starting import plan_for_this_machine
 
@@ -78,11 +78,12 @@ def _branched(run: Run, start: Checkpoint, taken: Settings, processes: int) -> I
             f"so this branches into {phrases.path(branch.path)}."
         )
         _report(run, before, config, saved, processes)
-        branch.take_tokens(run.corpus)
+        files.link_folder(run.corpus.folder, branch.corpus.folder)
         branch.metrics.replace_with(run.metrics, last_step=saved.step)
         files.link_folder(start.path, branch.checkpoint_path(saved.step))
-        if best_so_far := next(earlier, None):
-            files.link_folder(best_so_far.path, branch.path / best_so_far.path.name)
+        for kept in {next(earlier, None), run.step_zero if saved.step else None}:
+            if kept:
+                files.link_folder(kept.path, branch.path / kept.path.name)
         branch.record(config, run.info.asked | _news(taken, before), processes)
         yield branch
 
@@ -99,7 +100,8 @@ def _replan(run: Run, before: Settings, taken: Settings, saved: Manifest | None)
             )
         refitted = _refitted(settings, saved)
         settings |= {key: value for key, value in refitted.items() if asked.get(key) is None}
-    return plan_for_this_machine(validate(settings, "the settings"), run.corpus).config
+    config = validate(settings, "the settings")
+    return plan_for_this_machine(config, run.corpus, pretrained.kept_by(run)).config
 
 
 def _refitted(settings: Settings, saved: Manifest) -> Settings:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import TypeVar
 
-from tinygen.config.schema import Config, Device, ModelConfig, OptimizerName, Precision
+from tinygen.config.schema import Config, Device, ModelConfig, OptimizerName, Precision, TrainConfig
 from tinygen.corpus.prepared import Corpus
 from tinygen.corpus.tokens import Tokens
 from tinygen.errors import UsageError
@@ -46,15 +46,30 @@ CPU_BF16_PAYS_FROM_FLOPS_PER_STEP = 1e9
 
 def make_plan(config: Config, corpus: Corpus, device: Device, precision: Precision) -> Plan:
     """`precision` is the one asked for, or else the fastest that the device has."""
-    train, tokens = config.train, len(corpus.train.ids)
-    budget = FLOPS_PER_SECOND[device] * (60 * train.minutes if train.minutes else DEFAULT_SECONDS)
-    shape = _shape(config.model, corpus, budget)
+    shape = _shape(config.model, corpus, budget(config.train, device))
     copy_heads = _copy_heads(config.model, shape)
     if copy_heads:  # they match tokens in the slower half of the channels, which must barely turn
         shape = replace(shape, rotary_base=(2.0 * shape.seq_len) ** 2)
+    return plan_around(shape, copy_heads, config, corpus, device, precision)
 
-    tokens_seen = min(budget / shape.flops_per_token, _useful_epochs(tokens) * tokens)
-    batch_size = train.batch_size or _batch_size(tokens_seen, tokens, shape.seq_len)
+
+def budget(train: TrainConfig, device: Device) -> float:
+    """In floating-point operations."""
+    return FLOPS_PER_SECOND[device] * (60 * train.minutes if train.minutes else DEFAULT_SECONDS)
+
+
+def plan_around(
+    shape: Shape,
+    copy_heads: int,
+    config: Config,
+    corpus: Corpus,
+    device: Device,
+    precision: Precision,
+) -> Plan:
+    train, tokens = config.train, len(corpus.train.ids)
+    affordable = budget(train, device) / shape.flops_per_token
+    tokens_seen = min(affordable, _useful_epochs(tokens) * tokens)
+    batch_size = train.batch_size or batch_rows(tokens_seen, tokens, shape.seq_len)
     step_tokens = batch_size * shape.seq_len
     steps = train.steps or max(MIN_STEPS, int(round(tokens_seen / step_tokens, -1)))
     step_flops, steps_per_epoch = step_tokens * shape.flops_per_token, tokens / step_tokens
@@ -64,7 +79,7 @@ def make_plan(config: Config, corpus: Corpus, device: Device, precision: Precisi
     lr, warmup_share, weight_decay = _rates(optimizer, muon_lr, shape, steps_per_epoch)
     short_share = SHORT_SHARE if shape.seq_len >= LONG_ROW and not corpus.train.records else 0
     repetition = _repetition(epochs=steps / steps_per_epoch)
-    eval_every = train.eval_every or _eval_every(steps, step_tokens, corpus.val)
+    eval_every = train.eval_every or eval_interval(steps, step_tokens, corpus.val)
     is_tiny = device == "cpu" and step_flops < CPU_BF16_PAYS_FROM_FLOPS_PER_STEP
 
     recipe = Recipe(
@@ -72,12 +87,12 @@ def make_plan(config: Config, corpus: Corpus, device: Device, precision: Precisi
         batch_size=batch_size,
         micro_batch_size=train.micro_batch_size or min(batch_size, memory.easy_rows(shape, device)),
         optimizer=optimizer,
-        lr=train.lr or _tidy(lr),
-        muon_lr=train.muon_lr or _tidy(muon_lr),
+        lr=train.lr or tidy(lr),
+        muon_lr=train.muon_lr or tidy(muon_lr),
         warmup_steps=_given(train.warmup_steps, max(1, int(warmup_share * steps))),
         short_window_steps=_given(train.short_window_steps, int(short_share * steps)),
-        weight_decay=_given(train.weight_decay, _tidy(weight_decay)),
-        bpe_dropout=_given(train.bpe_dropout, _tidy(0.4 * repetition)),
+        weight_decay=_given(train.weight_decay, tidy(weight_decay)),
+        bpe_dropout=_given(train.bpe_dropout, tidy(0.4 * repetition)),
         eval_every=eval_every,
         save_every=train.save_every or eval_every,
         device=device,
@@ -85,13 +100,13 @@ def make_plan(config: Config, corpus: Corpus, device: Device, precision: Precisi
         compile=_given(train.compile, _compile_pays(device, steps * step_flops)),
     )
     # Dropout garbles what the copy heads match on, so with them it is used sparingly.
-    dropout = _given(config.model.dropout, _tidy((0.04 if copy_heads else 0.1) * repetition))
-    return Plan(config, corpus, shape, dropout, copy_heads, recipe)
+    dropout = _given(config.model.dropout, tidy((0.04 if copy_heads else 0.1) * repetition))
+    return Plan(config, corpus, shape, shape.seq_len, dropout, copy_heads, recipe)
 
 
-def _shape(model: ModelConfig, corpus: Corpus, budget: float) -> Shape:
+def _shape(model: ModelConfig, corpus: Corpus, flops: float) -> Shape:
     """The size nearest to what both the budget and the corpus can support."""
-    affordable = math.sqrt(budget / (6 * TOKENS_SEEN_PER_PARAMETER))  # 6 FLOPs a parameter a token
+    affordable = math.sqrt(flops / (6 * TOKENS_SEEN_PER_PARAMETER))  # 6 FLOPs a parameter a token
     supported = SMALLEST_USEFUL_PARAMETERS + PARAMETERS_PER_CORPUS_TOKEN * len(corpus.train.ids)
     target = min(affordable, supported)
     seq_len = model.seq_len or _seq_len(corpus.train)
@@ -133,15 +148,19 @@ def _useful_epochs(tokens: int) -> float:
     return _clamp(6000 / math.sqrt(tokens), HARMLESS_EPOCHS, 100)
 
 
+def record_seq_len(tokens: Tokens) -> int:
+    longest = int(tokens.lengths().max())
+    return int(_clamp(32 * math.ceil(longest / 32), 32, MAX_SEQ_LEN))
+
+
 def _seq_len(tokens: Tokens) -> int:
     if tokens.records:
-        longest = int(tokens.lengths().max())
-        return int(_clamp(32 * math.ceil(longest / 32), 32, MAX_SEQ_LEN))
+        return record_seq_len(tokens)
     power_of_two = 2 ** round(math.log2(1.6 * math.sqrt(len(tokens.ids))))
     return int(_clamp(power_of_two, 32, MAX_SEQ_LEN))
 
 
-def _batch_size(tokens_seen: float, corpus_tokens: int, seq_len: int) -> int:
+def batch_rows(tokens_seen: float, corpus_tokens: int, seq_len: int) -> int:
     """Batch and steps grow together. A small corpus learns better from more, noisier steps."""
     step_tokens = min(1.7 * math.sqrt(tokens_seen), 4 * math.sqrt(corpus_tokens))
     return max(2, round(_clamp(step_tokens, 256, 32_768) / seq_len))
@@ -163,9 +182,9 @@ def _repetition(epochs: float) -> float:
     return min(level, 1.5) if epochs > 1.5 * HARMLESS_EPOCHS else 0.0
 
 
-def _eval_every(steps: int, step_tokens: int, val: Tokens | None) -> int:
+def eval_interval(steps: int, step_tokens: int, val: Tokens | None, least: int = 2) -> int:
     cost_in_steps = len(val.ids) / step_tokens / 3 if val else 1  # it has no backward pass
-    times = _clamp(int(VALIDATION_SHARE * steps / cost_in_steps), 2, 20)
+    times = _clamp(int(VALIDATION_SHARE * steps / cost_in_steps), least, 20)
     return max(10, math.ceil(steps / times))
 
 
@@ -182,6 +201,6 @@ def _clamp(value: float, low: float, high: float) -> float:
     return max(low, min(value, high))
 
 
-def _tidy(value: float) -> float:
+def tidy(value: float) -> float:
     """Two significant digits, for a config that people read."""
     return float(f"{value:.2g}")

@@ -6,17 +6,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tinygen import files
 from tinygen.config.loading import settings_of
 from tinygen.config.schema import Config
-from tinygen.corpus.preparation import prepare
 from tinygen.corpus.prepared import Corpus
 from tinygen.corpus.progress import Progress
 from tinygen.model.devices import pick_device, pick_precision
 from tinygen.storage import catalogue
 from tinygen.storage.run import Run
-from tinygen.training import memory
+from tinygen.training import memory, pretrained
+from tinygen.training.fine_tuning import fine_tuning_plan
 from tinygen.training.plan import Plan, run_name
+from tinygen.training.pretrained import Pretrained
 from tinygen.training.sizing import make_plan
+from tinygen.training.step_zero import StepZero
 from tinygen.training.timing import steps_until
 from tinygen.training.world import World
 
@@ -33,21 +36,31 @@ def new_run(config: Config, out: Path | None, world: World, progress: Progress) 
     else:
         _mention_unfinished(run_name(config))
 
-    plan = plan_for_this_machine(config, prepare(config, progress))
+    base = pretrained.named_by(config)
+    plan = plan_for_this_machine(config, pretrained.corpus_for(config, base, progress), base)
+    step_zero = StepZero(plan, base) if base else None
     if config.train.minutes:
-        steps = steps_until(started + 60 * config.train.minutes, plan, world)
-        timed = config.train.model_copy(update={"steps": steps})
-        plan = plan_for_this_machine(config.model_copy(update={"train": timed}), plan.corpus)
+        # The last validation may be long, and will take what the first one did.
+        deadline = started + 60 * config.train.minutes - (step_zero.seconds if step_zero else 0)
+        timed = config.train.model_copy(update={"steps": steps_until(deadline, plan, world)})
+        plan = plan_for_this_machine(config.model_copy(update={"train": timed}), plan.corpus, base)
     resolved = plan.config
     with catalogue.claim(run_name(config), out) as run:
-        run.take_tokens(plan.corpus)
+        files.link_folder(plan.corpus.folder, run.corpus.folder)
+        if step_zero:
+            step_zero.save(run, plan)
+            del step_zero  # or this frame would hold its weights all through training
         run.record(resolved, settings_of(config, written_only=True), world.size)
         yield run
 
 
-def plan_for_this_machine(config: Config, corpus: Corpus) -> Plan:
+def plan_for_this_machine(config: Config, corpus: Corpus, base: Pretrained | None) -> Plan:
     device = pick_device(config.train.device)
-    plan = make_plan(config, corpus, device, pick_precision(config.train.precision, device))
+    precision = pick_precision(config.train.precision, device)
+    if base:
+        plan = fine_tuning_plan(config, corpus, base, device, precision)
+    else:
+        plan = make_plan(config, corpus, device, precision)
     memory.refuse_if_too_big(plan)
     return plan
 

@@ -13,6 +13,7 @@ from tinygen.inference.scoring import summed_loss
 from tinygen.model.decoder import Decoder
 from tinygen.storage import hugging_face
 from tinygen.storage.checkpoint import STATE_FOLDER, Checkpoint
+from tinygen.storage.weights import read_decoder
 from tinygen.training.bigrams import start_from_bigrams
 from tinygen.training.gradients import Gradients
 from tinygen.training.induction import InductionCircuit
@@ -42,19 +43,18 @@ class TrainState:
         self.step = saved.manifest.step if saved and saved.manifest else 0
         self.schedule = Schedule.after(saved.manifest if saved else None, recipe)
         self.batches = TrainingBatches(
-            plan.corpus.train, plan.shape.seq_len, recipe.batch_size, plan.given.seed
+            plan.corpus.train, plan.seq_len, recipe.batch_size, plan.given.seed
         )
         self.bpe_dropout = BpeDropout(plan.corpus.tokenizer, plan.given.seed)
-        self.decoder = (
-            hugging_face.read_decoder(saved.path, plan.dropout) if saved else _fresh_decoder(plan)
-        )
+        start = saved.path if saved else plan.pretrained.folder if plan.pretrained else None
+        self.decoder = read_decoder(start, plan.dropout) if start else _fresh_decoder(plan)
         self.circuit = InductionCircuit(self.decoder, plan.copy_heads)
-        if not saved:
+        if not start:
             self.circuit.wire(plan.given.seed)
         self.decoder.to(world.device(recipe.device)).eval()  # dropout is on only within `update`
-        self.optimizer = Optimizer(self.decoder, recipe)
+        self.optimizer = Optimizer(self.decoder, recipe, bool(plan.pretrained))
         self.loss_scale = torch.tensor(FIRST_LOSS_SCALE)
-        if saved:
+        if saved and self.step:
             self._restore(saved.path)
         self.gradients = Gradients(self.decoder, self.circuit, plan, world)
 

@@ -1,0 +1,124 @@
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+from foreign import edit_json, edit_tensors, save_gpt2
+from gguf import GGUFReader
+from helpers import TINY, contents, prose
+
+import tinygen
+
+
+@pytest.mark.parametrize("kind", ["text_run", "records_run", "word_run"])
+def test_a_folder_holds_the_model_and_a_card_whose_example_runs(kind, request, cli, capsys):
+    run = request.getfixturevalue(kind)
+    assert json.loads(cli("export", run.path, "--format=hf", "--out=out", "--json").out)["out"]
+    exported = {path.name: data for path, data in contents(Path("out")).items()}
+    card = exported.pop("README.md").decode()
+    models = [path for path in run.best.glob("*.*") if path.name != "tinygen.json"]
+    assert exported == {path.name: path.read_bytes() for path in models}
+
+    assert yaml.safe_load(card.split("---\n")[1])["pipeline_tag"] == "text-generation"
+    assert f"{run.best_scores.val_loss:.3f}" in card
+    assert "2, 4, 32" in card
+    exec(re.search(r"(?s)```python\n(.*?)```", card)[1], {"MODEL": "out"})
+    assert " a " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("export_format", ["hf", "gguf"])
+def test_nothing_of_the_corpus_or_of_this_machine_leaves(text_run, folder, export_format):
+    Path("secret-diary.txt").write_text(prose(100))
+    shutil.copytree(text_run.path, "secret-base")
+    run = tinygen.train("secret-diary.txt", {"model.pretrained": "secret-base", "train.steps": 10})
+    tinygen.export(run, format=export_format, out="shared/out")
+    for data in (contents(Path("shared")) | contents(run.best)).values():
+        for private in ("secret", folder.name, "this is a quiet"):
+            assert private.encode() not in data
+
+
+@pytest.mark.parametrize(("dtype", "matrices"), [([], "F32"), (["--dtype=f16"], "F16")])
+def test_gguf_float_types(any_run, cli, dtype, matrices):
+    cli("export", any_run.path, "--format=gguf", "--out=a.gguf", *dtype)
+    types = {tensor.name: tensor.tensor_type.name for tensor in GGUFReader("a.gguf").tensors}
+    assert types["token_embd.weight"] == types["blk.1.ffn_down.weight"] == matrices
+    assert types["output_norm.weight"] == "F32"
+    assert "output.weight" not in types
+
+
+def test_weights_that_f16_cannot_hold_are_refused(cli, folder):
+    save_gpt2("model")
+    edit_tensors("model", lambda tensors: {name: 1e6 * each for name, each in tensors.items()})
+    assert "f32" in cli("export", "model", "--format=gguf", "--dtype=f16", "--out=a", code=1).err
+    assert [path.name for path in folder.iterdir()] == ["model"]
+
+
+def test_word_tokens_are_refused_for_gguf(word_run, cli, folder):
+    error = cli("export", word_run.path, "--format=gguf", "--out=a.gguf", code=1).err
+    assert "whole words" in error
+    assert not [*folder.iterdir()]
+
+
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+CLOSING = {"type": "BertProcessing", "sep": ["<|endoftext|>", 299], "cls": ["<|endoftext|>", 299]}
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"normalizer": {"type": "NFC"}}, "rewrites the text (NFC)"),
+        ({"pre_tokenizer": {"type": "Whitespace"}}, "GPT-2's pattern"),
+        ({"pre_tokenizer": BYTE_LEVEL | {"use_regex": False}}, "GPT-2's pattern"),
+        ({"pre_tokenizer": BYTE_LEVEL | {"add_prefix_space": True}}, "a space before"),
+        ({"model": {"ignore_merges": True}}, "ignore_merges"),
+        ({"model": {"vocab": {"a": 0}, "merges": []}}, "some bytes have no token"),
+        ({"post_processor": CLOSING}, "adds tokens"),
+        ({"decoder": None}, "do not decode"),
+    ],
+)
+def test_a_tokenizer_with_other_rules_than_gpt2s_is_refused_for_gguf(change, reason, cli):
+    save_gpt2("model")
+    model = json.loads(Path("model/tokenizer.json").read_bytes())["model"]
+    edit_json("model/tokenizer.json", **change | {"model": model | change.get("model", {})})
+    assert reason in cli("export", "model", "--format=gguf", "--out=a.gguf", code=1).err
+
+
+@pytest.mark.parametrize("export_format", ["hf", "gguf"])
+def test_only_force_overwrites(text_run, records_run, cli, folder, export_format):
+    flags = (f"--format={export_format}", "--out=out")
+    cli("export", text_run.path, *flags)
+    before = contents(folder)
+    assert "--force" in cli("export", records_run.path, *flags, code=2).err
+    assert contents(folder) == before
+    cli("export", records_run.path, *flags, "--force")
+    assert contents(folder).keys() == before.keys()
+    assert contents(folder) != before
+
+
+def test_force_replaces_the_models_files_and_no_others(text_run, cli):
+    Path("out").mkdir()
+    cli("export", text_run.path, "--format=hf", "--out=out")
+    Path("out/notes.txt").write_text("mine")
+    cli("export", text_run.path, "--format=hf", "--out=out", "--force")
+    assert (
+        "is a file"
+        in cli("export", text_run.path, "--format=gguf", "--out=out", "--force", code=2).err
+    )
+    assert Path("out/notes.txt").read_text() == "mine"
+
+
+def test_not_even_force_touches_a_run(config, cli):
+    run = tinygen.train(config, TINY | {"train.steps": 2})
+    before = contents(run.path)
+    for export_format, out in (("hf", run.path), ("hf", run.best), ("gguf", run.path / "run.json")):
+        error = cli("export", "--format", export_format, "--out", out, "--force", code=2).err
+        assert "belongs to a run" in error
+    assert contents(run.path) == before
+
+
+def test_an_export_kept_inside_its_run_samples(config):
+    run = tinygen.train(config, {"train.steps": 2})
+    out = tinygen.export(run, format="hf", out=run.path / "export")
+    assert tinygen.load(out).generate(seed=0) == tinygen.load(run).generate(seed=0)

@@ -1,0 +1,182 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from foreign import save_gpt2
+from helpers import ROOT, contents, history, largest_difference, prose, same_bits, weights
+from transformers import AutoModelForCausalLM
+
+import tinygen
+from tinygen.config.loading import load_config
+from tinygen.model.shape import Shape
+from tinygen.storage.model_folder import SampleRules
+from tinygen.storage.run import Run
+from tinygen.training.fine_tuning import fine_tuning_plan
+from tinygen.training.pretrained import Pretrained, corpus_for
+
+SHORT = {"model.pretrained": "base", "train.steps": 30, "train.device": "cpu"}
+
+
+@pytest.fixture(autouse=True)
+def sequel(folder):
+    text = prose(400, seed=1).replace("this is", "that was").replace("the ", "a Ж")
+    (folder / "sequel.txt").write_text(text, encoding="utf-8")
+
+
+@pytest.fixture
+def base(text_run):
+    return Run(shutil.copytree(text_run.path, Path("base")))
+
+
+def test_it_starts_from_the_best_checkpoint_and_improves_on_it(base, cli):
+    before = contents(base.path)
+    result = cli("train", "sequel.txt", "--set=model.pretrained=base", "--set=train.steps=60")
+    run = Run(Path("checkpoints/sequel"))
+    assert largest_difference(run.step_zero.path, base.best) == 0
+    assert run.corpus.tokenizer.vocab == base.corpus.tokenizer.vocab
+    assert run.config.train.optimizer == "adamw"
+    start = json.loads(cli("eval", run.step_zero.path, "--json").out)["bits_per_byte"]
+    assert run.pretrained_scores.val_bits_per_byte == pytest.approx(start)
+    assert run.val_bits_per_byte < 0.7 * start
+    assert f"Against {start:.3f} bits per byte before" in result.out
+    assert contents(base.path) == before
+
+
+def test_one_gentle_step_leaves_the_pretrained_weights_all_but_alone(base):
+    run = tinygen.train("sequel.txt", SHORT | {"train.steps": 1, "train.lr": 1e-6})
+    assert 0 < largest_difference(run.best, base.best) < 1e-4
+
+
+def test_a_foreign_model_keeps_its_shape_and_its_whole_context():
+    save_gpt2("base", torch.bfloat16, shard="20KB", vocab_size=320)
+    run = tinygen.train("sequel.txt", SHORT | {"model.seq_len": 16})
+    model = run.config.model
+    assert (model.arch, model.heads, model.width, model.seq_len) == ("gpt2", 3, 24, 16)
+    assert {row.tokens for row in run.metrics} == {16 * run.config.train.batch_size}
+    assert AutoModelForCausalLM.from_pretrained(run.best).config.n_positions == 48
+    assert weights(run.best)["transformer.wte.weight"].dtype == torch.float32
+    # What it knew before may still be drawn, though this corpus lacks it.
+    assert tinygen.load(run).rules.never == [299, *range(300, 320)]
+
+
+def test_tokens_that_only_the_new_corpus_has_can_be_drawn(base):
+    new, never_seen = (set(base.corpus.tokenizer.encode(letter)) for letter in "Ж€")
+    assert new <= set(tinygen.load(base).rules.never)
+    never = set(tinygen.load(tinygen.train("sequel.txt", SHORT)).rules.never)
+    assert not new & never
+    assert never_seen <= never
+
+
+def test_a_text_model_learns_to_write_records(base):
+    run = tinygen.train("sequel.txt", SHORT | {"data.format": "lines", "train.steps": 150})
+    record = tinygen.load(run).generate(temperature=0)
+    assert record.endswith(".")
+    assert "\n" not in record
+
+
+@pytest.mark.parametrize("lost", [False, True], ids=["paused", "killed before any save"])
+def test_it_resumes_bit_for_bit_with_the_pretrained_model_gone(base, lost):
+    settings = SHORT | {"model.dropout": 0.1, "train.eval_every": 5}
+    whole = tinygen.train("sequel.txt", settings)
+    paused = tinygen.train("sequel.txt", settings, stop_at=3)
+    assert paused.best == paused.latest, "step 0 should not stand in for what was trained"
+    shutil.rmtree(base.path)
+    if lost:
+        shutil.rmtree(paused.latest)
+    resumed = tinygen.resume(paused)
+    assert same_bits(resumed.latest, whole.latest)
+    assert history(resumed) == history(whole)
+    assert [c.path.name for c in resumed.checkpoints()] == [
+        c.path.name for c in whole.checkpoints()
+    ]
+    assert resumed.step_zero
+
+
+def test_it_extends_and_branches_at_a_gentle_rate(base):
+    run = tinygen.train("sequel.txt", SHORT | {"train.save_every": 10})
+    rate = run.config.train.lr
+    for start in (run.checkpoint_path(20), run.checkpoint_path(0)):
+        branch = tinygen.resume(start)
+        assert branch.path != run.path
+        assert same_bits(branch.latest, run.latest)
+        assert branch.pretrained_scores == run.pretrained_scores
+    assert tinygen.resume(run, {"train.steps": 40}).config.train.lr == rate
+
+
+def test_it_never_falls_back_on_random_weights_or_drops_what_was_trained(base, cli):
+    run = tinygen.train("sequel.txt", SHORT, stop_at=3)
+    shutil.rmtree(run.latest / "state")
+    assert "They still sample" in cli("resume", code=1).err
+    for checkpoint in run.checkpoints():
+        shutil.rmtree(checkpoint.path)
+    assert "its copy of the pretrained model" in cli("resume", code=1).err
+
+
+def test_a_start_that_was_killed_leaves_no_step_0_to_the_next_run(base, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "record", lambda *arguments: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            tinygen.train("sequel.txt", SHORT)
+    assert Path("checkpoints/sequel/step-000000").exists()
+    run = tinygen.train("sequel.txt", {"train.steps": 2})
+    assert (run.path.name, run.step_zero) == ("sequel", None)
+
+
+def test_the_starter_config_and_the_runs_own_both_serve(cli):
+    save_gpt2("base")
+    cli("init", "sequel.txt")
+    command = ("train", "config.yaml", "--set=model.pretrained=base", "--set=train.steps=4")
+    cli(*command, "--stop-at=2")
+    assert json.loads(cli(*command, "--resume", "--json").out)["run"].endswith("sequel")
+    again = tinygen.train("checkpoints/sequel/config.yaml")
+    assert same_bits(again.latest, Path("checkpoints/sequel/step-000004"))
+    assert json.loads(cli("tokenize", *command[1:], "--json").out)["vocab_size"] == 300
+
+
+def test_a_run_is_found_by_its_bare_name_and_a_path_from_the_config(text_run, folder):
+    shutil.copytree(text_run.path, "checkpoints/first")
+    assert tinygen.train("sequel.txt", SHORT | {"model.pretrained": "first"}, stop_at=1).step_zero
+    Path("configs").mkdir()
+    Path("configs/c.yaml").write_text("data.source: a\nmodel.pretrained: ../checkpoints/first")
+    assert load_config("configs/c.yaml").model.pretrained == str(folder / "checkpoints/first")
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("model.layers=3", "model.layers: it has 2, and you gave 3"),
+        ("model.heads=8", "model.heads: it has 4"),
+        ("model.arch=gpt2", "model.arch: it has modern"),
+        ("model.seq_len=33", "at most 32 tokens"),
+        ("model.copy_heads=1", "model.copy_heads"),
+        ("model.pretrained=absent", "no model at absent (model.pretrained)"),
+    ],
+)
+def test_another_shape_is_refused(base, cli, setting, message):
+    error = cli("train", "sequel.txt", "--set=model.pretrained=base", "--set", setting, code=2).err
+    assert message in error
+    assert not Path("checkpoints").exists()
+
+
+def test_another_pretrained_model_is_refused_on_resume(base, cli):
+    tinygen.train("sequel.txt", SHORT, stop_at=1)
+    shutil.copytree("base", "other/base")
+    assert "model.pretrained" in cli("resume", "--set=model.pretrained=other/base", code=2).err
+
+
+def test_the_defaults_for_a_large_model_suit_a_cpu():
+    Path("long.txt").write_text(prose(30_000))
+    save_gpt2("base")
+    shape = Shape("gpt2", 50257, 1024, 6, 12, 768, 3072)
+    distilgpt2 = Pretrained(Path("base"), shape, SampleRules([], 200))
+    config = load_config(ROOT / "configs/finetune-gpt2.yaml", {"data.source": "long.txt"})
+    config = load_config("long.txt", {"model.pretrained": config.model.pretrained})
+    corpus = corpus_for(config, distilgpt2, lambda *progress: None)
+    plan = fine_tuning_plan(config, corpus, distilgpt2, "cpu", "fp32")
+    recipe = plan.recipe
+    assert corpus.summary.val_bytes < 20_000
+    assert recipe.lr <= 2e-4
+    assert recipe.steps >= 15
+    assert recipe.steps * recipe.batch_size * plan.seq_len * shape.flops_per_token < 5e12

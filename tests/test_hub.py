@@ -1,0 +1,130 @@
+"""`hf:OWNER/NAME`: failures against a stand-in on this machine, and parity on the real hub."""
+
+import hashlib
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+from foreign import edit_json, save_gpt2
+from helpers import INPUTS, prose
+from huggingface_hub import constants
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import tinygen
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves the folder served/NAME as the model me/NAME."""
+
+    def do_HEAD(self):
+        _, _, name, _, _, file = self.path.split("/")
+        path, status, headers = Path("served", name, file), 200, {"X-Repo-Commit": "a" * 40}
+        if name.isdigit():
+            status = int(name)
+        elif not path.exists():
+            status, headers["X-Error-Code"] = 404, "EntryNotFound"
+        data = path.read_bytes() if status == 200 else b""
+        self.send_response(status)
+        headers |= {"Content-Length": len(data), "ETag": hashlib.sha256(data).hexdigest()}
+        for key, value in headers.items():
+            self.send_header(key, value)
+        self.end_headers()
+        return data
+
+    def do_GET(self):
+        self.server.sent.append(self.path.rpartition("/")[2])
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(folder, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.sent, address = [], f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(folder / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def go_offline(hub):
+    hub.shutdown()
+    hub.server_close()
+
+
+@pytest.mark.parametrize("shard", ["1GB", "20KB"])
+def test_only_what_is_needed_is_downloaded_and_it_then_works_offline(hub, shard):
+    save_gpt2("served/tiny", shard=shard)
+    for name in ("pytorch_model.bin", "modeling_theirs.py", "other.safetensors"):
+        Path("served/tiny", name).write_text("unwanted")
+    expected = tinygen.load("served/tiny").generate("this", seed=0, max_tokens=9)
+    assert tinygen.load("hf:me/tiny").generate("this", seed=0, max_tokens=9) == expected
+    assert not {"pytorch_model.bin", "modeling_theirs.py", "other.safetensors"} & {*hub.sent}
+    go_offline(hub)
+    assert tinygen.load("hf:me/tiny").generate("this", seed=0, max_tokens=9) == expected
+
+
+def test_an_unsupported_architecture_is_refused_before_its_weights_are_fetched(hub, cli):
+    save_gpt2("served/other")
+    edit_json("served/other/config.json", model_type="llama")
+    assert "'llama'" in cli("sample", "hf:me/other", code=1).err
+    assert hub.sent == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "message"),
+    [
+        ("hf:me/401", 1, "refused to send hf:me/401 (HTTP 401)"),
+        ("hf:me/403", 1, "hf auth login"),
+        ("hf:me/503", 1, "Try again later"),
+        ("hf:me/empty", 1, "has no config.json"),
+        ("hf:", 2, "Write hf:OWNER/NAME"),
+        ("hf:a/b/c", 2, "Write hf:OWNER/NAME"),
+    ],
+)
+def test_a_refusal_is_one_message(hub, cli, name, code, message):
+    [line] = cli("sample", name, code=code).err.splitlines()
+    assert message in line
+
+
+def test_no_network_is_one_message(hub, cli, caplog):
+    go_offline(hub)
+    [line] = cli("sample", "hf:me/tiny", code=1).err.splitlines()
+    assert "Could not reach" in line
+    assert not caplog.records, "nothing should have been retried"
+
+
+def test_a_fine_tuned_model_credits_its_base(hub):
+    save_gpt2("served/tiny")
+    Path("book.txt").write_text(prose(100))
+    run = tinygen.train("book.txt", {"model.pretrained": "hf:me/tiny", "train.steps": 2})
+    card = (tinygen.export(run, format="hf", out="out") / "README.md").read_text()
+    assert "base_model: me/tiny\n" in card
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "distilbert/distilgpt2"])
+def test_real_gpt2_gives_the_logits_and_text_of_transformers(name, from_hub):
+    ours = tinygen.load(from_hub(name), "cpu")
+    theirs, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(name),
+        AutoTokenizer.from_pretrained(name),
+    )
+    text = "".join((INPUTS / name).read_text("utf-8") for name in ("poem.txt", "scripts.txt"))
+    ids = ours.tokenizer.encode_prompt(text)
+    assert ids == tokenizer(text).input_ids
+    with torch.no_grad():
+        row = torch.tensor([ids[:256]])
+        assert (ours.decoder(row) - theirs(row).logits).abs().max() < 1e-3
+    inputs = tokenizer("this is a", return_tensors="pt")
+    greedy = theirs.generate(**inputs, do_sample=False, max_new_tokens=24)[0, 3:]
+    assert ours.generate("this is a", temperature=0, max_tokens=24) == tokenizer.decode(greedy)

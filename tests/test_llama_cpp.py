@@ -1,0 +1,97 @@
+"""Real llama.cpp reads our GGUF files as we read the checkpoints."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from foreign import save_gpt2
+from helpers import INPUTS, TINY, prose
+
+import tinygen
+
+pytestmark = [
+    pytest.mark.llama_cpp,
+    pytest.mark.skipif(not shutil.which("llama-completion"), reason="llama.cpp is not on PATH"),
+]
+
+GREEDY = [
+    "--temp",
+    "0",
+    "-no-cnv",
+    "--no-escape",
+    "--no-display-prompt",
+    "-ctk",
+    "f32",
+    "-ctv",
+    "f32",
+    "-fa",
+    "off",
+    "-t",
+    "1",
+]
+HARD_TEXT = "".join(
+    [
+        "It's  we'LL 12345 a\\n b\n\n\n  c\t\td \u00a0e \r\n <s> ",
+        *((INPUTS / name).read_text("utf-8") for name in ("scripts.txt", "marker.txt", "poem.txt")),
+    ]
+)
+
+
+def llama(tool, *arguments):
+    command = [f"llama-{tool}", "-m", "model.gguf", *arguments]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=120)
+    assert done.returncode == 0, done.stderr.decode()
+    return done.stdout.decode(errors="replace")
+
+
+def assert_agreement(model, prompt, cli, dtype="f32"):
+    """Returns the greedy sample."""
+    tinygen.export(model, format="gguf", out="model.gguf", dtype=dtype)
+    tokenizer = tinygen.load(model).tokenizer
+    Path("hard.txt").write_bytes(HARD_TEXT.encode())
+    literal = ["--no-parse-special"] * tokenizer.backend.encode_special_tokens
+    ids = llama("tokenize", "-f", "hard.txt", "--ids", "--no-escape", "--log-disable", *literal)
+    assert json.loads(ids) == tokenizer.encode_prompt(HARD_TEXT)
+
+    flags = ("--prompt", prompt, "--temperature=0", "--max-tokens=64", "--json")
+    ours = json.loads(cli("sample", model, *flags).out)
+    ending = " [end of text]\n" * (ours["reason"] == "end")
+    assert llama("completion", *GREEDY, "-n", "64", "-p", prompt) == f"{ours['text']}{ending}\n\n"
+    return ours
+
+
+@pytest.mark.parametrize(
+    ("settings", "dtype"),
+    [
+        ({"model.width": 64, "model.copy_heads": 2}, "f32"),
+        ({"model.arch": "gpt2"}, "f32"),
+        ({"tokenizer.kind": "char"}, "f16"),  # with no merges at all
+    ],
+    ids=str,
+)
+def test_a_trained_text_model(settings, dtype, cli):
+    Path("book.txt").write_text(prose(600))
+    run = tinygen.train("book.txt", TINY | {"model.seq_len": 96, "train.steps": 80} | settings)
+    assert len({*assert_agreement(run.path, "this is a", cli, dtype)["text"].split()}) > 5
+
+
+def test_a_records_model_from_an_empty_prompt_to_its_end(records_run, cli):
+    sample = assert_agreement(records_run.path, "", cli)
+    assert sample["reason"] == "end"
+    assert sample["text"].endswith(".")
+
+
+def test_a_padded_embedding(cli):
+    save_gpt2("padded", vocab_size=320)
+    tinygen.export("padded", format="gguf", out="model.gguf")
+    ids = json.loads(llama("tokenize", "-p", "this is a", "--ids", "--log-disable"))
+    assert ids == tinygen.load("padded").tokenizer.encode("this is a")
+    llama("completion", *GREEDY, "-n", "2", "-p", "this is a")
+
+
+@pytest.mark.hub
+def test_distilgpt2(from_hub, cli):
+    sample = assert_agreement(from_hub("distilbert/distilgpt2"), "this is a", cli)
+    assert sample["reason"] == "length"

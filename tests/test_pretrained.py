@@ -1,0 +1,222 @@
+"""Other people's folders run in our decoder, or are refused by name."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from foreign import edit_json, edit_tensors, gpt2_tokenizer, in_the_old_style, save_gpt2
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import tinygen
+from tinygen.inference import text_model
+from tinygen.model.shape import Shape
+from tinygen.storage.model_config import read_shape
+
+IDS = torch.arange(0, 300, 7)[None]
+
+
+@pytest.fixture
+def theirs():
+    return save_gpt2("model")
+
+
+def gap(theirs, folder="model"):
+    with torch.no_grad():
+        return (tinygen.load(folder, "cpu").decoder(IDS) - theirs(IDS).logits).abs().max()
+
+
+def refusal(folder="model"):
+    with pytest.raises(tinygen.TinygenError) as error:
+        tinygen.load(folder)
+    return str(error.value)
+
+
+@pytest.mark.parametrize("shard", ["1GB", "20KB"])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+def test_any_float_type_sharded_or_not(dtype, shard):
+    theirs = save_gpt2("model", dtype, shard)
+    assert (len([*Path("model").glob("*.safetensors")]) > 1) == (shard == "20KB")
+    assert gap(theirs) < 1e-4
+
+
+@pytest.mark.parametrize("prefix", ["", "transformer."])
+def test_stored_masks_are_dropped_with_or_without_the_prefix(theirs, prefix):
+    edit_tensors("model", lambda tensors: in_the_old_style(tensors, prefix))
+    assert gap(theirs) < 1e-4
+
+
+def test_the_width_and_heads_of_gpt2_xl():
+    theirs = save_gpt2("model", torch.float16, spread=0.02, n_embd=1600, n_head=25, n_layer=1)
+    edit_tensors("model", in_the_old_style)
+    assert gap(theirs) < 1e-3
+    edit_json("model/config.json", n_layer=48, n_positions=1024, vocab_size=50257)
+    assert read_shape(Path("model")).parameters == 1_557_611_200
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"n_inner": 40},
+        {"activation_function": "gelu_pytorch_tanh"},
+        {"activation_function": "gelu_fast"},
+        {"reorder_and_upcast_attn": True},
+    ],
+    ids=str,
+)
+def test_options_that_we_compute_alike(options):
+    assert gap(save_gpt2("model", **options)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("activation_function", "gelu"),
+        ("layer_norm_epsilon", 1e-6),
+        ("scale_attn_weights", False),
+        ("scale_attn_by_inverse_layer_idx", True),
+        ("add_cross_attention", True),
+        ("tie_word_embeddings", False),
+        ("is_causal", False),
+        ("pruned_heads", {"0": [1]}),
+        ("quantization_config", {"load_in_8bit": True}),
+        ("auto_map", {"AutoModelForCausalLM": "theirs.Model"}),
+        ("model_type", "llama"),
+        ("n_head", 5),
+        ("n_head", None),
+        ("n_layer", 10**9),
+        ("n_embd", "24"),
+    ],
+)
+def test_any_other_option_is_named(theirs, key, value):
+    edit_json("model/config.json", **{key: value})
+    assert key in refusal()
+
+
+def test_our_checkpoint_comes_back_from_transformers(any_run):
+    theirs = AutoModelForCausalLM.from_pretrained(any_run.best)
+    theirs.save_pretrained("model")
+    AutoTokenizer.from_pretrained(any_run.best).save_pretrained("model")
+    before, after = tinygen.load(any_run), tinygen.load("model")
+    assert after.decoder.shape == before.decoder.shape
+    assert after.generate("<|endoftext|> a", seed=1) == before.generate("<|endoftext|> a", seed=1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"num_key_value_heads": 2}, "num_key_value_heads"),
+        ({"head_dim": 16}, "head_dim"),
+        ({"rms_norm_eps": 1e-6}, "rms_norm_eps"),
+        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4}}, "rope_type"),
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling"),
+    ],
+)
+def test_other_kinds_of_qwen3_are_named(text_run, changes, named):
+    tinygen.export(text_run, format="hf", out="model")
+    edit_json("model/config.json", **changes)
+    assert named in refusal()
+
+
+def without(name):
+    return lambda tensors: {key: value for key, value in tensors.items() if key != name}
+
+
+def having(name, tensor):
+    return lambda tensors: tensors | {name: tensor}
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (without("transformer.h.1.attn.c_attn.bias"), "missing: transformer.h.1.attn.c_attn.bias"),
+        (having("score.weight", torch.ones(2, 24)), "unexpected: score.weight"),
+        (having("h.0.attn.other_bias", torch.ones(1)), "unexpected: h.0.attn.other_bias"),
+        (having("lm_head.weight", torch.ones(300, 24)), "unexpected lm_head.weight"),
+        (having("ln_f.bias", torch.ones(24)), "ln_f.bias twice"),
+        (having("transformer.ln_f.bias", torch.ones(1)), r"ln_f.bias has the shape \[1\]"),
+        (having("transformer.ln_f.bias", torch.ones(24).char()), "ln_f.bias holds torch.int8"),
+        (having("transformer.ln_f.bias", torch.ones(24) / 0), "ln_f.bias holds values"),
+    ],
+)
+def test_any_other_tensor_is_named(theirs, edit, message):
+    edit_tensors("model", edit)
+    assert re.search(message, refusal())
+
+
+def test_a_stored_copy_of_the_tied_head_is_no_obstacle(theirs):
+    edit_tensors("model", having("lm_head.weight", theirs.lm_head.weight.detach()))
+    assert gap(theirs) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("model.safetensors", None, "pytorch_model.bin can run code"),
+        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("tokenizer.json", None, "has no tokenizer.json"),
+        ("tokenizer.json", b"{}", "is not a tokenizer.json"),
+        ("config.json", b'{"model_type": "gp', "config.json is not a valid JSON"),
+        ("generation_config.json", b"7", "generation_config.json is not a valid JSON"),
+        ("generation_config.json", b'{"max_new_tokens": "a"}', "max_new_tokens"),
+    ],
+)
+def test_a_missing_or_broken_file_is_named(theirs, name, content, message):
+    Path("model", name).unlink() if content is None else Path("model", name).write_bytes(content)
+    assert message in refusal()
+
+
+def test_shards_must_be_present_and_in_the_folder(cli):
+    save_gpt2("model", shard="20KB")
+    lost = min(Path("model").glob("*.safetensors"))
+    lost.rename("elsewhere.safetensors")
+    assert lost.name in cli("sample", "model", code=1).err
+    edit_json("model/model.safetensors.index.json", weight_map={"a": "../elsewhere.safetensors"})
+    assert "in the same folder" in refusal()
+
+
+def test_a_model_too_large_for_memory_is_refused_before_it_is_built(theirs):
+    edit_json("model/config.json", n_embd=3 * 2**20)
+    assert "Choose a smaller model" in refusal()
+
+
+def test_a_tokenizer_must_fit_its_model():
+    save_gpt2("model", vocab_size=200)
+    assert "has 300 tokens, and the model only 200" in refusal()
+
+
+def test_rows_that_pad_the_embedding_are_never_drawn():
+    save_gpt2("model", vocab_size=320)
+    assert tinygen.load("model").rules.never == [*range(300, 320)]
+
+
+def test_saved_truncation_and_padding_change_no_score(theirs):
+    expected, tokenizer = tinygen.load("model").score("this is a heron"), gpt2_tokenizer()
+    tokenizer.enable_truncation(2)
+    tokenizer.enable_padding(length=40)
+    tokenizer.save("model/tokenizer.json")
+    assert tinygen.load("model").score("this is a heron") == expected
+
+
+def test_the_separator_in_a_prompt_is_read_as_its_own_tokenizer_reads_it(theirs):
+    text = "a<|endoftext|>b"
+    ids = tinygen.load("model").tokenizer.encode_prompt(text)
+    assert ids == AutoTokenizer.from_pretrained("model")(text).input_ids
+    assert 299 in ids
+
+
+def test_commands_take_a_folder(theirs, cli):
+    Path("a.txt").write_text("this is a heron")
+    ids = torch.tensor([[299, *gpt2_tokenizer().encode("this is a heron").ids]])
+    score = json.loads(cli("eval", "model", "--data", "a.txt", "--json").out)
+    assert score["loss"] == pytest.approx(theirs(ids, labels=ids).loss.item(), rel=1e-5)
+    assert cli("sample", "model", "--prompt", "this", "--max-tokens", 3).out.startswith("this")
+    assert "--data" in cli("eval", "model", code=2).err
+    assert "model.pretrained=model" in cli("resume", "model", code=2).err
+
+
+def test_a_large_model_draws_fewer_samples_at_once():
+    assert text_model.batch_rows(Shape("gpt2", 50257, 1024, 48, 25, 1600, 6400)) == 2
+    assert text_model.batch_rows(Shape("modern", 1536, 512, 3, 4, 96, 192)) == 64
