@@ -150,8 +150,8 @@ def test_sampling_options_are_checked(option):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda p: p.name)
-def test_shipped_configs_load_with_four_heads(path):
-    assert load_config(path).model.heads == 4
+def test_shipped_configs_load_with_four_heads_or_for_music_eight(path):
+    assert load_config(path).model.heads == (8 if "music" in path.name else 4)
 
 
 def test_the_manual_describes_every_key():

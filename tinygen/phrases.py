@@ -38,6 +38,11 @@ def listing(items: Sequence[str], most: int = 3) -> str:
     return ", ".join(items[:most]) + rest
 
 
+def indented(heading: str, items: Sequence[str], most: int = 20) -> str:
+    rest = [f"and {len(items) - most:,} more"] if len(items) > most else []
+    return "\n  ".join([heading, *items[:most], *rest])
+
+
 def path(location: Path) -> str:
     """Relative if it lies under the working folder."""
     here = Path.cwd()

@@ -1,15 +1,13 @@
 """The `tinygen` command. Commands import what they need when they run, so help is instant."""
 
-import atexit
 import errno
-import gc
 import sys
 from typing import Annotated
 
 import typer
 
 from tinygen import __version__
-from tinygen.cli import console, evaluate, export, init, runs, sample, tokenize, train
+from tinygen.cli import console, evaluate, export, init, process, runs, sample, tokenize, train
 from tinygen.errors import TinygenError
 
 
@@ -56,7 +54,7 @@ def build_app() -> typer.Typer:
 
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:  # the process is ours
-        _calm_the_collector()
+        process.calm_the_collector()
     console.set_up()
     try:
         build_app()(arguments, prog_name="tinygen")
@@ -66,13 +64,6 @@ def main(arguments: list[str] | None = None) -> None:
     except OSError as error:
         console.say(f"Error: {_describe(error)}")
         sys.exit(1)
-
-
-def _calm_the_collector() -> None:
-    """Importing torch makes half a million objects that live for ever. Searching them for garbage
-    again and again, and once more at exit, would take a third of a short command's time."""
-    gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
 
 
 def _describe(error: OSError) -> str:

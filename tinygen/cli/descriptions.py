@@ -17,6 +17,12 @@ if TYPE_CHECKING:
 
 def describe_corpus(corpus: Corpus) -> list[str]:
     summary = corpus.summary
+    if corpus.tokenizer.music:
+        in_val = corpus.val.documents if corpus.val else 0
+        copies = corpus.train.documents + in_val - summary.documents
+        pieces = f"{phrases.count(summary.documents, 'piece')}, {in_val or 'none'} held out"
+        pieces += f", and {copies:,} transposed copies" if copies > 0 else ""
+        return [labelled("Corpus", pieces), labelled("Events", f"{corpus.text_tokens:,}")]
     documents = phrases.count(summary.documents, "record" if corpus.train.records else "file")
     held_out = phrases.size(summary.val_bytes) if summary.val_bytes else "nothing"
     return [
@@ -60,11 +66,13 @@ def _describe_start(run: Run) -> list[str]:
     if not (name := run.config.model.pretrained):
         return []
     before = run.pretrained_scores
-    scored = f", which scores {describe_validation(before)}" if before else ""
+    scored = f", which scores {describe_validation(before, run)}" if before else ""
     return [labelled("Pretrained", (phrases.path(Path(name)) if is_local(name) else name) + scored)]
 
 
-def describe_validation(scores: Row | Manifest) -> str:
+def describe_validation(scores: Row | Manifest, run: Run) -> str:
+    if run.config.data.format == "midi":
+        return f"loss {scores.val_loss:.3f} per event"
     if scores.val_bits_per_byte is not None:
         return f"{scores.val_bits_per_byte:.3f} bits per byte"
     unknown = scores.val_unknown_rate

@@ -52,7 +52,7 @@ class Display:
 
     def planned(self, plan: "Plan", run: Run, processes: int) -> None:
         self._close_bar()
-        self.steps = plan.recipe.steps
+        self.run, self.steps = run, plan.recipe.steps
         console.say(describe_plan(plan, run, processes))
         if self.is_terminal:
             # Short of the full width, or an echoed ^C would wrap and strand the bar.
@@ -80,7 +80,7 @@ class Display:
             self.bar.update()
         if row.val_loss is not None:
             shown = f"loss {loss:.3f}" if self.bar is not None else status
-            console.say(f"{step}  {shown}  validation {describe_validation(row)}")
+            console.say(f"{step}  {shown}  validation {describe_validation(row, self.run)}")
             self.last_line_at = time.monotonic()
         elif self.bar is None and (self._line_is_due() or row.step == self.steps):
             console.say(f"{step}  {status}")

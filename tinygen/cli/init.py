@@ -30,8 +30,10 @@ def init(
     """
     from tinygen.config.template import starter_config
     from tinygen.corpus.builtin import PYTHON_REFERENCE
+    from tinygen.corpus.sources import is_music
 
     if CONFIG.exists():
         raise UsageError(f"{CONFIG} already exists. Edit it, or rename it first.")
-    files.write_text(CONFIG, starter_config(corpus or PYTHON_REFERENCE))
+    source = corpus or PYTHON_REFERENCE
+    files.write_text(CONFIG, starter_config(source, music=is_music(source)))
     console.write(f"Wrote {CONFIG}. To train: tinygen train {CONFIG}\n")

@@ -28,7 +28,7 @@ def runs(as_json: options.Json = False) -> None:
                 str(run.path),
                 f"{run.step}/{run.config.train.steps}",
                 "finished" if run.finished else "unfinished",
-                describe_validation(best) if best and best.val_loss is not None else "-",
+                describe_validation(best, run) if best and best.val_loss is not None else "-",
                 f"{run.info.last_started.astimezone():%Y-%m-%d %H:%M}",
             )
         )

@@ -21,7 +21,7 @@ def sample(
         list[str] | None, typer.Option(metavar="TEXT", help="Text to continue. May be repeated.")
     ] = None,
     prompt_file: Annotated[
-        str | None, typer.Option(metavar="FILE|-", help="Read a prompt from a UTF-8 file or stdin.")
+        str | None, typer.Option(metavar="FILE|-", help="A prompt: UTF-8 text, stdin or MIDI.")
     ] = None,
     count: Annotated[
         int, typer.Option(min=1, max=MAX_COUNT, metavar="N", help="Samples for each prompt.")
@@ -55,21 +55,25 @@ def sample(
         bool, typer.Option("--interactive", help="Keep the model loaded and read a prompt a line.")
     ] = False,
     out: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="Write the samples to this new file.")
+        Path | None,
+        typer.Option(metavar="PATH", help="A new file: text, or for music .mid or .png."),
     ] = None,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Write text with a trained model.
+    """Write text or music with a trained model.
 
     \b
     Examples:
       tinygen sample --prompt "this is a"
       tinygen sample checkpoints/book --count 3 --temperature 1 --seed 7
+      tinygen sample checkpoints/music --prompt-file opening.mid --out tune.mid
     """
     from tinygen import api
+    from tinygen.cli.sample_music import is_music_file, read_opening, save_pieces
     from tinygen.cli.sample_output import print_samples
     from tinygen.config.loading import load_sampling
+    from tinygen.corpus.file_types import MIDI_SUFFIXES
 
     flags = {
         "max_tokens": max_tokens,
@@ -84,11 +88,23 @@ def sample(
     sampling = load_sampling({k: v for k, v in flags.items() if v is not None}, as_flags=True)
     if interactive and (out or prompt_file == "-"):
         raise UsageError("--interactive uses the terminal, so leave out --out and --prompt-file -.")
-    if out:
+    as_music = out is not None and is_music_file(out)
+    is_numbered = as_music and count * max(1, len(prompt or ()) + bool(prompt_file)) > 1
+    if out and not is_numbered:
         files.refuse_existing(out)
-    from_file = None if prompt_file is None else _read_prompt(prompt_file)
+    is_opening = Path(prompt_file or "").suffix.lower() in MIDI_SUFFIXES
+    from_file = None
+    if prompt_file is not None:
+        from_file = read_opening(Path(prompt_file)) if is_opening else _read_prompt(prompt_file)
 
     text_model = api.load(model, None if device == "auto" else device)
+    if (as_music or is_opening) and not text_model.tokenizer.music:
+        raise UsageError(
+            f"This model writes text, so it has no use for {out if as_music else prompt_file}. "
+            "Name a text file, or a model that was trained on MIDI."
+        )
+    if text_model.tokenizer.music and not (out or as_json):
+        console.say("These are musical events. To hear them, add --out tune.mid.")
     prompts = list(prompt or ())
     if from_file is not None:  # editors end a file with a newline, which is no part of a record
         prompts.append(from_file.removesuffix("\n") if text_model.tokenizer.records else from_file)
@@ -97,6 +113,9 @@ def sample(
         repeated = [text for text in texts for _ in range(count)]
         if out is None:
             print_samples(text_model, repeated, sampling, as_json, console.write)
+            return
+        if as_music:
+            save_pieces(text_model, repeated, sampling, out, as_json)
             return
         with files.staged(out) as draft, draft.open("w", encoding="utf-8") as file:
             print_samples(text_model, repeated, sampling, as_json, file.write)

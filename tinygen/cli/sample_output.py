@@ -1,8 +1,7 @@
-"""Prints samples in order, though they are made side by side."""
+"""Prints samples as they are made."""
 
 import json
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tinygen import phrases
@@ -10,7 +9,7 @@ from tinygen.cli import console
 from tinygen.config.schema import Sampling
 
 if TYPE_CHECKING:
-    from tinygen.inference.text_model import Piece, TextModel
+    from tinygen.inference.text_model import TextModel
 
 RULE = "---\n"
 
@@ -24,7 +23,7 @@ def print_samples(
 ) -> None:
     records = model.tokenizer.records
     text, started, needs_rule, cut_short = "", False, False, 0
-    for piece in _in_order(model.pieces(prompts, sampling)):
+    for piece in model.pieces(prompts, sampling):
         prompt = prompts[piece.sample]
         text += piece.text
         if not as_json:
@@ -39,16 +38,3 @@ def print_samples(
             text = ""
     if cut_short:
         console.say(f"{phrases.count(cut_short, 'record')} did not end within --max-tokens.")
-
-
-def _in_order(pieces: Iterator["Piece"]) -> Iterator["Piece"]:
-    """The first unfinished sample streams. The others wait their turn."""
-    waiting: dict[int, deque[Piece]] = defaultdict(deque)
-    current = 0
-    for piece in pieces:
-        waiting[piece.sample].append(piece)
-        while waiting[current]:
-            yield (ready := waiting[current].popleft())
-            if ready.reason:
-                del waiting[current]
-                current += 1

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tinygen import phrases
-from tinygen.cli import console, options
+from tinygen.cli import console, options, process
 
 if TYPE_CHECKING:
     from tinygen.storage.run import Run
@@ -78,6 +78,7 @@ def _show(training: Callable[["Watcher"], "Run"], as_json: bool) -> None:
     from tinygen.cli.display import Display
     from tinygen.training.signals import Interrupted
 
+    process.reuse_freed_memory()
     try:
         with Display() as display:
             run = training(display.watcher)
@@ -96,6 +97,8 @@ def _report(run: "Run", as_json: bool) -> None:
     if not console.is_leader():
         return
     path, best = phrases.argument(run.path), run.best_scores
+    tokenizer = run.corpus.tokenizer
+    kind = "pieces" if tokenizer.music else "text"
     if not run.finished:
         console.say(f"Saved at step {run.step:,}. To continue: tinygen resume {path}")
     if as_json:
@@ -103,11 +106,14 @@ def _report(run: "Run", as_json: bool) -> None:
         return
     if best and best.step and best.val_loss is not None:
         console.write(
-            f"Best: {describe_validation(best)} on held-out text, at step {best.step:,}.\n"
+            f"Best: {describe_validation(best, run)} on held-out {kind}, at step {best.step:,}.\n"
         )
         if (before := run.pretrained_scores) and before.val_loss:
             gain = 1 - best.val_loss / before.val_loss
             verdict = f"{gain:.1%} lower" if gain > 0 else "no better: try a lower train.lr"
-            console.write(f"Against {describe_validation(before)} before, that is {verdict}.\n")
-    flags = "--count 10" if run.corpus.tokenizer.records else '--prompt "this is a"'
+            console.write(
+                f"Against {describe_validation(before, run)} before, that is {verdict}.\n"
+            )
+    flags = "--count 10" if tokenizer.records else '--prompt "this is a"'
+    flags = "--out tune.mid" if tokenizer.music else flags
     console.write(f"To sample: tinygen sample {path} {flags}\n")

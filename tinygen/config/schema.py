@@ -52,7 +52,7 @@ Arch = Literal["modern", "gpt2"]
 Device = Literal["cpu", "cuda", "mps"]
 ExportFormat = Literal["hf", "gguf"]
 FloatType = Literal["f32", "f16"]
-Format = Literal["text", "lines", "csv", "jsonl"]
+Format = Literal["text", "lines", "csv", "jsonl", "midi"]
 OptimizerName = Literal["muon", "adamw"]
 Precision = Literal["fp32", "bf16", "fp16"]
 
@@ -74,6 +74,7 @@ class DataConfig(Section):
     format: Auto[Format] = None
     field: Text = DEFAULT_FIELD
     encoding: str = "utf-8-sig"
+    transpose: Annotated[Whole, Field(ge=0, le=12)] = 0
 
     @field_validator("sha256")
     @classmethod
@@ -182,3 +183,8 @@ class Sampling(Section):
     repetition_penalty: Annotated[Real, Field(ge=0.01, le=100)] = 1.0
     stop: Texts = ()
     seed: Seed | None = None
+
+
+def default_heads(corpus_format: Format | None) -> int:
+    """Several voices at once give attention more to follow than a line of text does."""
+    return 8 if corpus_format == "midi" else ModelConfig().heads

@@ -20,8 +20,21 @@ model:
 train:
   steps: auto       # or replace this line with, say, `minutes: 10`
 """
+MUSIC_TEMPLATE = """\
+# Train with `tinygen train config.yaml`, then listen to `tinygen sample --out tune.mid`.
+# `auto` values are chosen to suit the corpus.
+data:
+  # A folder or glob of MIDI files, or a list of them. Relative to this file.
+  {source}
+  transpose: 0      # also train on each piece moved up and down by 1 to this many semitones
+model:
+  heads: 8
+  seq_len: auto     # how many events the model sees at once
+train:
+  steps: auto       # or replace this line with, say, `minutes: 10`
+"""
 
 
-def starter_config(source: str) -> str:
+def starter_config(source: str, music: bool) -> str:
     line = yaml.safe_dump({"source": source}, allow_unicode=True, width=10_000).strip()
-    return TEMPLATE.format(source=line)
+    return (MUSIC_TEMPLATE if music else TEMPLATE).format(source=line)

@@ -12,6 +12,7 @@ from typing import BinaryIO, cast
 from tinygen.errors import TinygenError
 
 HEAD_BYTES = 8192
+MIDI_SUFFIXES = (".mid", ".midi", ".kar")
 SAVE_AS_TEXT = "Save it as plain text (.txt)"
 UNPACK = "Unpack it and give the folder"
 SIGNATURES = (
@@ -26,6 +27,7 @@ SIGNATURES = (
     (rb"(?s).{257}ustar[ \x00]", "a tar archive", UNPACK),
     (rb"\x1f\x8b", "compressed with gzip", "End its name in .gz"),
     (rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd", "a compressed file", "Unpack it, or use gzip"),
+    (rb"MThd\x00", "a MIDI file", "End its name in .mid, and leave data.format on auto"),
     (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", "a picture", "Give a text file"),
 )
 CONFIG_PATTERN = rb"(?ms)^(\xef\xbb\xbf)?data:.*\bsource:"

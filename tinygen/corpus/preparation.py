@@ -17,7 +17,12 @@ from tinygen.corpus.sources import CACHE, Sources, find_sources
 from tinygen.corpus.split import MAX_HELD_OUT_BYTES, Split, read_chunks
 from tinygen.corpus.survey import survey
 from tinygen.corpus.tokenizer import Tokenizer
-from tinygen.corpus.tokenizer_training import adopt_tokenizer, sample_evenly, train_tokenizer
+from tinygen.corpus.tokenizer_training import (
+    adopt_tokenizer,
+    event_tokenizer,
+    sample_evenly,
+    train_tokenizer,
+)
 from tinygen.corpus.tokens import Tokens, TokenWriter, encode_in_memory
 from tinygen.errors import TinygenError, UsageError
 
@@ -53,11 +58,14 @@ def prepare(
 def read_for_scoring(data: DataConfig, tokenizer: Tokenizer) -> Tokens:
     """All of `data.source`, with no split. A records model takes a text file as lines."""
     sources = find_sources(data, silent)
+    _require_same_kind(sources, tokenizer)
     if tokenizer.records and not (sources.records or data.format):
         return read_for_scoring(data.model_copy(update={"format": "lines"}), tokenizer)
     sources.report_skipped()
-    found = survey(sources, data, silent).train
-    return encode_in_memory((c for file in found for c in read_chunks(file, data)), tokenizer)
+    found = survey(sources, data, silent)
+    for note in found.notes if sources.music else ():  # those on text are advice for training
+        log.warning(note)
+    return encode_in_memory((c for file in found.train for c in read_chunks(file, data)), tokenizer)
 
 
 def _cache_key(config: Config, digest: str, max_held_out: int) -> str:
@@ -84,6 +92,9 @@ def _build(
 
     if config.tokenizer.path:
         tokenizer = adopt_tokenizer(Path(config.tokenizer.path), sources.records)
+        _require_same_kind(sources, tokenizer)
+    elif sources.music:
+        tokenizer = event_tokenizer()
     else:
         chunks = (c for held_out, c in _watched(split, "Sampling", progress) if not held_out)
         sample = sample_evenly(chunks, sum(file.chars for file in found.train))
@@ -142,6 +153,15 @@ def _watched(split: Split, task: str, progress: Progress) -> Iterator[tuple[bool
         if done - reported > PROGRESS_CHARS:
             reported = done
             progress(task, split.total_bytes * done // total_chars, split.total_bytes)
+
+
+def _require_same_kind(sources: Sources, tokenizer: Tokenizer) -> None:
+    if sources.music != tokenizer.music:
+        given, known = ("MIDI", "text") if sources.music else ("text", "MIDI")
+        raise UsageError(
+            f"{phrases.path(sources.train[0].path)} is {given}, and the model's tokenizer is for "
+            f"{known}. Give {known}, or choose another model."
+        )
 
 
 def _require_text(found_bytes: int, data: DataConfig) -> None:

@@ -1,4 +1,4 @@
-"""Reads a file as records: lines, a table's column, or a field of JSON Lines."""
+"""Reads a file as records: lines, a table's column, a field of JSON Lines, or a piece of music."""
 
 import json
 import re
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tinygen.config.schema import DataConfig
 from tinygen.corpus import fields
+from tinygen.corpus.events import to_events
 from tinygen.corpus.sources import TextFile
 from tinygen.corpus.tables import read_column
 from tinygen.corpus.text_files import read_lines
@@ -21,6 +22,10 @@ def read_records(file: TextFile, data: DataConfig, note: Callable[[str], None]) 
         return read_column(file.path, data.encoding, data.field, note)
     if file.format == "jsonl":
         return _read_json_lines(file.path, data)
+    if file.format == "midi":
+        from tinygen.corpus.midi import read_piece
+
+        return iter([to_events(read_piece(file.path).notes)])
     return read_lines(file.path, data.encoding)
 
 

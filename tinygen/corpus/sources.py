@@ -1,4 +1,4 @@
-"""From what `data.source` names to a list of text files, in a stable order."""
+"""From what `data.source` names to a list of files, in a stable order."""
 
 import glob
 import hashlib
@@ -15,7 +15,7 @@ from tinygen.config.schema import DataConfig, Format
 from tinygen.corpus import file_types
 from tinygen.corpus.builtin import builtin_file
 from tinygen.corpus.download import check_sha256, download
-from tinygen.corpus.progress import Progress
+from tinygen.corpus.progress import Progress, silent
 from tinygen.errors import TinygenError, UsageError
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,9 @@ FORMAT_BY_SUFFIX: dict[str, Format] = {
     ".tsv": "csv",
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
+    **dict.fromkeys(file_types.MIDI_SUFFIXES, "midi"),
 }
+PAPERWORK = re.compile("(?i)readme|licen[cs]e|copying|notice")
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,10 @@ class Sources:
     def records(self) -> bool:
         return self.train[0].format != "text"
 
+    @property
+    def music(self) -> bool:
+        return self.train[0].format == "midi"
+
     def digest(self) -> str:
         """Of the files' bytes and order, whatever they are called."""
         sides = [
@@ -58,6 +64,8 @@ class Sources:
             names = phrases.listing([phrases.path(path) for path in self.skipped])
             entries = phrases.count(len(self.skipped), "item")
             log.warning(f"Skipped {entries} (hidden, not text, or not corpus): {names}")
+            if not self.music and any(_format_of(path) == "midi" for path in self.skipped):
+                log.warning("To train on the MIDI files instead, set data.format to midi.")
 
 
 def find_sources(data: DataConfig, progress: Progress) -> Sources:
@@ -69,7 +77,18 @@ def find_sources(data: DataConfig, progress: Progress) -> Sources:
     train = finder.find(data.source, "data.source", data.sha256)
     val = finder.find(data.val_source, "data.val_source", None)
     _refuse_mixture(train + val)
-    return Sources(train, val, list(finder.skipped))
+    sources = Sources(train, val, list(finder.skipped))
+    if data.transpose and not sources.music:
+        raise UsageError("data.transpose is for MIDI, and this corpus is text. Remove it.")
+    return sources
+
+
+def is_music(source: str) -> bool:
+    """As far as can be told now, with no download. The source need not exist yet."""
+    try:
+        return is_local(source) and find_sources(DataConfig(source=(source,)), silent).music
+    except (TinygenError, OSError, ValueError):
+        return False
 
 
 def corpus_name(source: str) -> str:
@@ -97,9 +116,10 @@ class _Finder:
         # A shell's * names empty folders too, but a pattern that matches nothing is a mistake.
         if mistaken := [source for source in barren if not (paths and source.is_dir())]:
             skipped = phrases.listing([phrases.path(path) for path in self.skipped])
+            kind = "MIDI" if self.data.format == "midi" else "text"
             raise TinygenError(
-                f"No text files in {mistaken[0]}{f' (skipped: {skipped})' if skipped else ''}. "
-                f"Point {key} at plain text, CSV or JSON Lines."
+                f"No {kind} files in {mistaken[0]}{f' (skipped: {skipped})' if skipped else ''}. "
+                f"Point {key} at plain text, CSV, JSON Lines or MIDI."
             )
         self.skipped |= dict.fromkeys(barren)
         return [
@@ -110,7 +130,8 @@ class _Finder:
         if _is_collection(source):
             return self._of_the_chosen_format(list(self._collect(Path(source))))
         path = self._single_file(source, key, sha256)
-        if reason := file_types.why_not_text(path, self.data.encoding):
+        is_midi = (self.data.format or _format_of(path)) == "midi" and path.is_file()
+        if not is_midi and (reason := file_types.why_not_text(path, self.data.encoding)):
             raise TinygenError(f"{path} {reason}.")
         return [path]
 
@@ -155,16 +176,24 @@ class _Finder:
             return False
         if entry.is_dir():
             return not (file_types.is_tinygen_folder(entry) or file_types.holds_dependencies(entry))
+        if _format_of(entry) == "midi":
+            return entry.is_file()
         is_text = file_types.why_not_text(entry, self.data.encoding) is None
         return is_text and not file_types.is_tinygen_file(entry)
 
     def _of_the_chosen_format(self, paths: list[Path]) -> list[Path]:
         """`format: csv` on a folder means its tables, and not the README beside them."""
-        chosen = [path for path in paths if _format_of(path) == self.data.format]
-        if self.data.format not in FORMAT_BY_SUFFIX.values() or not chosen:
-            return paths
-        self.skipped |= {path: None for path in paths if _format_of(path) != self.data.format}
-        return chosen
+        chosen = self.data.format or ("midi" if _is_mostly_midi(paths) else None)
+        kept = [path for path in paths if _format_of(path) == chosen]
+        if chosen != "midi" and not (kept and chosen in FORMAT_BY_SUFFIX.values()):
+            kept = [path for path in paths if _format_of(path) != "midi"]
+        self.skipped |= dict.fromkeys(_in_order([*{*paths} - {*kept}]))
+        return kept
+
+
+def _is_mostly_midi(paths: list[Path]) -> bool:
+    formats = [_format_of(path) for path in paths if not PAPERWORK.match(path.name)]
+    return formats.count("midi") > len(formats) / 2
 
 
 def _in_order(paths: list[Path]) -> list[Path]:
@@ -190,6 +219,12 @@ def _format_of(path: Path) -> Format:
 
 
 def _refuse_mixture(found: list[TextFile]) -> None:
+    examples = {file.format == "midi": file.path for file in reversed(found)}
+    if len(examples) > 1:
+        raise UsageError(
+            f"The corpus mixes MIDI ({examples[True]}) with text ({examples[False]}). "
+            "Give one kind, with a glob such as 'FOLDER/*.mid'."
+        )
     text = next((file for file in found if file.format == "text"), None)
     table = next((file for file in found if file.format != "text"), None)
     if text and table:

@@ -6,6 +6,7 @@ from itertools import chain
 
 from tinygen.config.schema import DataConfig
 from tinygen.corpus.chunks import CHUNK_CHARS, Chunk, chunks_of, last_safe_cut
+from tinygen.corpus.events import transposed
 from tinygen.corpus.records import read_records
 from tinygen.corpus.survey import Measured, Survey
 from tinygen.corpus.text_files import read_blocks
@@ -29,9 +30,32 @@ class Split:
             self.quota = 0
 
     def __iter__(self) -> Iterator[tuple[bool, Chunk]]:
-        is_text = self.survey.train[0].file.format == "text"
+        splits = {"text": self._split_text, "midi": self._split_pieces}
+        split = splits.get(self.survey.train[0].file.format, self._split_records)
         val = ((True, chunk) for file in self.survey.val for chunk in read_chunks(file, self.data))
-        return chain(self._split_text() if is_text else self._split_records(), val)
+        return chain(split(), val)
+
+    def _split_pieces(self) -> Iterator[tuple[bool, Chunk]]:
+        """Whole pieces, with a tune's versions in every key on the same side."""
+        held_out, in_val = self._held_out_tunes(), {file.tune for file in self.survey.val}
+        files = [file for file in self.survey.train if file.tune not in in_val]
+        self.records_also_in_val = len(self.survey.train) - len(files)
+        for file in files:
+            [piece], is_held = _records(file, self.data), file.tune in held_out
+            reach = 0 if is_held else self.data.transpose
+            for semitones in range(-reach, reach + 1):
+                if version := transposed(piece, semitones):
+                    yield from ((is_held, chunk) for chunk in chunks_of([version]))
+
+    def _held_out_tunes(self) -> set[str]:
+        """Pieces are few and long, so a lottery for each could well draw none."""
+        sizes = {file.tune: file.bytes for file in self.survey.train}
+        tunes, remaining = set(), self.quota
+        for tune in sorted(sizes):
+            if sizes[tune] <= remaining:
+                tunes.add(tune)
+                remaining -= sizes[tune]
+        return tunes or ({min(sizes, key=sizes.__getitem__)} if self.quota else set())
 
     def _split_records(self) -> Iterator[tuple[bool, Chunk]]:
         """By a hash of the text, so that every copy of a record lands on the same side."""

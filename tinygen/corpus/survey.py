@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 
 from tinygen import phrases
 from tinygen.config.schema import DataConfig
+from tinygen.corpus import events
 from tinygen.corpus.hints import format_hint
 from tinygen.corpus.progress import Progress
 from tinygen.corpus.records import read_records
 from tinygen.corpus.sources import Sources, TextFile
 from tinygen.corpus.text_files import read_blocks
+from tinygen.errors import TinygenError
 
 PROGRESS_BYTES = 1 << 20
 
@@ -22,6 +24,7 @@ class Measured:
     bytes: int = 0
     documents: int = 0
     fingerprint: str = ""  # of the text as read, so blind to encoding, line ends and format
+    tune: str = ""  # for a piece of music, a fingerprint that is blind to its key
 
 
 @dataclass
@@ -47,6 +50,14 @@ def survey(sources: Sources, data: DataConfig, progress: Progress) -> Survey:
         notes.append(
             f"Left out {copies} with the same text as a validation file or an earlier file."
         )
+    if surveyor.drum_tracks:
+        notes.append(f"Left out {phrases.count(surveyor.drum_tracks, 'drum track')}.")
+    if surveyor.unusable and not train:
+        heading = "No MIDI file is usable. Get fresh copies of these, or give others:"
+        raise TinygenError(phrases.indented(heading, surveyor.unusable))
+    if surveyor.unusable:
+        heading = f"Skipped {phrases.count(len(surveyor.unusable), 'MIDI file')}:"
+        notes.append(phrases.indented(heading, surveyor.unusable))
     if surveyor.empty_rows:
         notes.append(f"Skipped {phrases.count(surveyor.empty_rows, 'empty row')}.")
     if train and not (data.format or sources.records):
@@ -62,7 +73,8 @@ class _Surveyor:
         self.progress = progress
         self.fingerprints: set[str] = set()
         self.notes: list[str] = []
-        self.copies = self.empty_rows = self.bytes_read = 0
+        self.unusable: list[str] = []
+        self.copies = self.empty_rows = self.drum_tracks = self.bytes_read = 0
 
     def distinct(self, found: list[TextFile]) -> list[Measured]:
         kept = []
@@ -77,7 +89,9 @@ class _Surveyor:
     def _measure(self, file: TextFile) -> Measured:
         measured, digest, reported = Measured(file), hashlib.sha256(), 0
         is_text = file.format == "text"
-        for text in read_blocks(file.path, self.data.encoding) if is_text else self._records(file):
+        for text in self._texts(file):
+            if file.format == "midi":
+                measured.tune = hashlib.sha256(events.in_any_key(text).encode()).hexdigest()
             encoded = text.encode()
             digest.update(encoded if is_text else encoded + b"\xff")  # never part of UTF-8
             measured.chars += len(text)
@@ -90,6 +104,22 @@ class _Surveyor:
         self.progress("Reading", self.bytes_read, None)
         measured.fingerprint = digest.hexdigest()
         return measured
+
+    def _texts(self, file: TextFile) -> Iterator[str]:
+        if file.format == "text":
+            return read_blocks(file.path, self.data.encoding)
+        return self._piece(file) if file.format == "midi" else self._records(file)
+
+    def _piece(self, file: TextFile) -> Iterator[str]:
+        from tinygen.corpus.midi import UnusableMidiError, read_piece
+
+        try:
+            piece = read_piece(file.path)
+        except UnusableMidiError as error:
+            self.unusable.append(str(error))
+        else:
+            self.drum_tracks += piece.drum_tracks
+            yield events.to_events(piece.notes)
 
     def _records(self, file: TextFile) -> Iterator[str]:
         for record in read_records(file, self.data, self.notes.append):

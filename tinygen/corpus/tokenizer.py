@@ -9,6 +9,7 @@ from pathlib import Path
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
+from tinygen.corpus.events import EVENTS
 from tinygen.errors import TinygenError
 
 SEPARATOR = "<|endoftext|>"
@@ -49,6 +50,10 @@ class Tokenizer:
     @cached_property
     def records(self) -> bool:
         return self.encode_prompt("") == [self.separator]
+
+    @cached_property
+    def music(self) -> bool:
+        return self.vocab.keys() >= EVENTS.keys()
 
     @cached_property
     def lossless(self) -> bool:

@@ -11,6 +11,7 @@ from tokenizers import Regex, decoders, models, pre_tokenizers, processors, trai
 
 from tinygen.config.schema import TokenizerConfig
 from tinygen.corpus.chunks import Chunk
+from tinygen.corpus.events import EVENTS
 from tinygen.corpus.tokenizer import SEPARATOR, Tokenizer, read_backend
 
 SAMPLE_CHARS = 4_000_000
@@ -37,6 +38,15 @@ def train_tokenizer(config: TokenizerConfig, sample: list[str], records: bool) -
         size = config.vocab_size or _bpe_vocab_size(sample)
         backend = _train_bytes(_without_long_runs(sample), size, min_frequency=2)
     return _framed(backend, records)
+
+
+def event_tokenizer() -> Tokenizer:
+    """Nothing is learnt: every music model has the same vocabulary."""
+    vocab = {word: i for i, word in enumerate([SEPARATOR, UNKNOWN, *EVENTS])}
+    backend = tokenizers.Tokenizer(models.WordLevel(vocab, unk_token=UNKNOWN))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens([SEPARATOR, UNKNOWN])
+    return _framed(backend, records=True)
 
 
 def adopt_tokenizer(path: Path, records: bool) -> Tokenizer:

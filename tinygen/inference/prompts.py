@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from tinygen import phrases
+from tinygen.corpus.events import EVENTS
 from tinygen.corpus.tokenizer import Tokenizer
 from tinygen.errors import UsageError
 
@@ -29,13 +30,16 @@ def prepare_prompt(text: str, tokenizer: Tokenizer, seq_len: int, never: set[int
             "The prompt is not valid Unicode. Check your terminal's encoding."
         ) from None
     tail = text[-MAX_CHARS_ENCODED:]
+    if tokenizer.music:
+        tail = _events_only(text)
     ids = tokenizer.encode_prompt(tail)
     _give_notices(tail, len(ids), tokenizer, seq_len, never)
     ids = ids[-seq_len:]
     penalised = [token for token in ids if token != tokenizer.separator]
 
     first_choices, backed_up = None, []
-    if not penalised:  # nothing to go on: the sample should at least not be empty
+    # With nothing to go on, or after an opening that ends as every piece does, do not end at once.
+    if not penalised or tokenizer.music:
         first_choices = [i for i in tokenizer.vocab.values() if i != tokenizer.separator]
     elif tokenizer.lossless and (tokenizer.records or text[-1].isspace()):
         # Healing. In training, "a " was nearly always followed by more of the same token, as in
@@ -45,6 +49,16 @@ def prepare_prompt(text: str, tokenizer: Tokenizer, seq_len: int, never: set[int
             first_choices, backed_up = choices, [ids.pop()]
     ids = ids or _paragraph_break(tokenizer)
     return Prompt(text, ids, first_choices, len(tokenizer.decode(ids + backed_up)), penalised)
+
+
+def _events_only(text: str) -> str:
+    words = text.split()
+    if stray := next((word for word in words if word not in EVENTS), None):
+        raise UsageError(
+            f"This model writes music, and {phrases.excerpt(stray)} is not an event. Continue a "
+            'piece with --prompt-file opening.mid, or give events such as "on60 wait500 off60".'
+        )
+    return " ".join(words)
 
 
 def _paragraph_break(tokenizer: Tokenizer) -> list[int]:

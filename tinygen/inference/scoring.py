@@ -55,6 +55,6 @@ def score_of(nats: float, tokens: Tokens, tokenizer: Tokenizer) -> Score:
     ends = tokens.documents if tokens.records else 0
     targets = tokens.text_tokens + ends
     bits_per_byte = nats / math.log(2) / (tokens.text_bytes + ends) if tokenizer.lossless else None
-    unknown = tokenizer.unknown
+    unknown = None if tokenizer.music else tokenizer.unknown  # every event is known
     unknown_rate = None if unknown is None else int((tokens.ids == unknown).sum()) / targets
     return Score(nats / targets, bits_per_byte, unknown_rate, targets)

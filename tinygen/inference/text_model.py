@@ -1,5 +1,6 @@
 """A decoder and its tokenizer together: text in, text or scores out."""
 
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,12 @@ class Piece(NamedTuple):
     reason: Reason | None  # set on a sample's last piece
 
 
+class Sample(NamedTuple):
+    prompt: str
+    text: str  # the continuation alone
+    reason: Reason
+
+
 @dataclass(frozen=True)
 class TextModel:
     """`options` are those of `tinygen sample`: max_tokens, temperature, top_k, top_p, min_p,
@@ -53,17 +60,23 @@ class TextModel:
 
     def generate_many(self, prompts: Sequence[str], **options: Any) -> list[str]:
         prompts = [prompts] if isinstance(prompts, str) else prompts
-        texts = [""] * len(prompts)
-        for piece in self.pieces(prompts, load_sampling(options)):
-            texts[piece.sample] += piece.text
-        return texts
+        return [sample.text for sample in self.samples(prompts, load_sampling(options))]
 
     def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
         """The continuation as it is made, in whole characters."""
         return (piece.text for piece in self.pieces([prompt], load_sampling(options)) if piece.text)
 
+    def samples(self, prompts: Sequence[str], sampling: Sampling) -> Iterator[Sample]:
+        """In order, each as soon as it is whole."""
+        texts: list[str] = []
+        for piece in self.pieces(prompts, sampling):
+            texts.append(piece.text)
+            if piece.reason:
+                yield Sample(prompts[piece.sample], "".join(texts), piece.reason)
+                texts = []
+
     def pieces(self, prompts: Sequence[str], sampling: Sampling) -> Iterator[Piece]:
-        """The text of several samples, interleaved as it is made."""
+        """The text of several samples, in order, though they are made side by side."""
         shape, never = self.decoder.shape, set(self.rules.never)
         prepared = {
             prompt: prepare_prompt(prompt, self.tokenizer, shape.seq_len, never)
@@ -73,7 +86,7 @@ class TextModel:
         rows = batch_rows(shape)
         for first in range(0, len(prompts), rows):
             batch = [prepared[prompt] for prompt in prompts[first : first + rows]]
-            yield from self._batch_pieces(batch, first, sampling, seeds)
+            yield from _in_order(self._batch_pieces(batch, first, sampling, seeds), first)
 
     def score(self, text: str | Sequence[str]) -> Score:
         """One document, or a list of documents or records."""
@@ -107,3 +120,15 @@ def batch_rows(shape: Shape) -> int:
     """How many samples are drawn at once. The rest wait their turn."""
     token_bytes = 2 * 4 * shape.layers * shape.width  # a key and a value, in fp32
     return max(1, min(MAX_BATCH_TOKENS, MAX_CACHE_BYTES // token_bytes) // shape.seq_len)
+
+
+def _in_order(pieces: Iterator[Piece], current: int) -> Iterator[Piece]:
+    """The first unfinished sample streams. The others wait their turn."""
+    waiting: dict[int, deque[Piece]] = defaultdict(deque)
+    for piece in pieces:
+        waiting[piece.sample].append(piece)
+        while waiting[current]:
+            yield (ready := waiting[current].popleft())
+            if ready.reason:
+                del waiting[current]
+                current += 1

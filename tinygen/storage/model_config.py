@@ -82,7 +82,7 @@ def read_shape(folder: Path) -> Shape:
     shape = _shape(arch, config, path)
     if different := _differences(config, _computation(shape) | UNWRITTEN):
         heading = f"tinygen would compute this model wrongly, so run it with transformers. {path}:"
-        raise TinygenError("\n  ".join([heading, *different]))
+        raise TinygenError(phrases.indented(heading, different))
     return shape
 
 

@@ -92,7 +92,7 @@ def _require_same_names(
             f"The tensors in {folder} are not those of the language model that its config.json "
             "describes. Get a fresh copy, or choose another model."
         )
-        raise TinygenError("\n  ".join([heading, *lines]))
+        raise TinygenError(phrases.indented(heading, lines))
 
 
 def _fill(view: Tensor, stored: Stored) -> None:

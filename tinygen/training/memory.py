@@ -15,7 +15,7 @@ from tinygen.model.shape import Shape
 from tinygen.training.plan import Plan
 
 FLOAT_BYTES = 4
-COPIES_OF_WEIGHTS = 6  # the weights, their gradients, optimizer state, and a checkpoint on its way
+COPIES_OF_WEIGHTS = 9  # the weights, their gradients, optimizer state, and a checkpoint on its way
 BATCH_BYTES_PER_TOKEN = 64  # ids, targets, segments and the indices that gather them
 EASY_BYTES: dict[Device, float] = {"cpu": 1e9, "mps": 1e9, "cuda": 3e9}
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
@@ -26,7 +26,8 @@ def row_bytes(shape: Shape, device: Device, precision: Precision) -> int:
     per_layer = 16 * shape.width + 4 * shape.mlp_width + shape.seq_len  # the last is the mask
     if (device, precision) == ("cpu", "bf16") and shape.seq_len <= MAX_BANDED_KEYS:
         per_layer += shape.heads * shape.seq_len // 4  # half the weights, at half the size
-    return FLOAT_BYTES * shape.seq_len * (shape.layers * per_layer + 3 * shape.vocab_size)
+    logits = 0 if device == "cpu" else 3 * shape.vocab_size  # a CPU makes them a chunk at a time
+    return FLOAT_BYTES * shape.seq_len * (shape.layers * per_layer + logits)
 
 
 def easy_rows(shape: Shape, device: Device) -> int:

@@ -89,4 +89,4 @@ def _refuse_other_shape(config: Config, shape: Shape) -> None:
         faults.append("model.copy_heads: only a fresh model can be wired with them")
     if faults:
         heading = f"The shape of {config.model.pretrained} applies, so remove these keys:"
-        raise UsageError("\n  ".join([heading, *faults]))
+        raise UsageError(phrases.indented(heading, faults))

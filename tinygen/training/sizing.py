@@ -10,7 +10,15 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import TypeVar
 
-from tinygen.config.schema import Config, Device, ModelConfig, OptimizerName, Precision, TrainConfig
+from tinygen.config.schema import (
+    Config,
+    Device,
+    ModelConfig,
+    OptimizerName,
+    Precision,
+    TrainConfig,
+    default_heads,
+)
 from tinygen.corpus.prepared import Corpus
 from tinygen.corpus.tokens import Tokens
 from tinygen.errors import UsageError
@@ -110,16 +118,19 @@ def _shape(model: ModelConfig, corpus: Corpus, flops: float) -> Shape:
     supported = SMALLEST_USEFUL_PARAMETERS + PARAMETERS_PER_CORPUS_TOKEN * len(corpus.train.ids)
     target = min(affordable, supported)
     seq_len = model.seq_len or _seq_len(corpus.train)
+    heads = (
+        model.heads if "heads" in model.model_fields_set else default_heads(corpus.summary.format)
+    )
 
     def shape(layers: int, width: int) -> Shape:
-        unit = 4 * model.heads
+        unit = 4 * heads
         width = model.width or max(1, round(width / unit)) * unit
         return Shape(
             arch=model.arch,
             vocab_size=corpus.tokenizer.vocab_size,
             seq_len=seq_len,
             layers=model.layers or layers,
-            heads=model.heads,
+            heads=heads,
             width=width,
             mlp_width=MLP_RATIO[model.arch] * width,
             rotary_base=4.0 * seq_len,  # any more, and the slowest channels would barely turn
