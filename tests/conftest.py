@@ -6,6 +6,7 @@ import pytest
 from helpers import TINY, prose, write_config
 from huggingface_hub import hf_hub_download
 from hypothesis import HealthCheck, settings
+from midi_files import write_tunes
 
 import tinygen
 from tinygen.cli.app import main
@@ -88,6 +89,14 @@ def records_run(tmp_path_factory):
     lines = prose(600).replace("\n\n", "\n")
     overrides = {"data.format": "lines", "tokenizer.vocab_size": 400, "train.steps": 250}
     return train_once(tmp_path_factory, lines, overrides)
+
+
+@pytest.fixture(scope="session")
+def music_run(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("trained"))
+        settings = {"model.width": 48, "model.seq_len": 64, "train.steps": 150}
+        return tinygen.train(write_tunes("tunes", 60), TINY | settings)
 
 
 @pytest.fixture(scope="session")

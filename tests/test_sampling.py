@@ -31,9 +31,9 @@ def samples(result):
 
 
 def shares(chances, used=(), **options):
-    prompts = [Prompt("", [0], None, 0, list(used))] * 4000
+    prompts = [Prompt("", [0], None, 0, list(used), 0)] * 4000
     seeds = np.random.SeedSequence(0).spawn(4000)
-    sampler = Sampler(Sampling(**{"temperature": 1} | options), prompts, seeds, len(chances), [])
+    sampler = Sampler(Sampling(**{"temperature": 1} | options), prompts, seeds, len(chances), [], 0)
     counts = Counter(sampler(np.log([chances] * 4000)))
     return [counts[token] / 4000 for token in range(len(chances))]
 

@@ -11,6 +11,7 @@ from tinygen.errors import UsageError
 log = logging.getLogger(__name__)
 
 MAX_CHARS_ENCODED = 1_000_000  # far more than any context holds
+EVENTS_AFTER_OPENING = 64
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Prompt:
     first_choices: list[int] | None  # what the first draw is limited to
     known_chars: int  # how much of the decoded ids and continuation the user already has
     penalised: list[int]  # the tokens that count as already used
+    min_tokens: int  # how many are drawn before the sample may end
 
 
 def prepare_prompt(text: str, tokenizer: Tokenizer, seq_len: int, never: set[int]) -> Prompt:
@@ -38,17 +40,18 @@ def prepare_prompt(text: str, tokenizer: Tokenizer, seq_len: int, never: set[int
     penalised = [token for token in ids if token != tokenizer.separator]
 
     first_choices, backed_up = None, []
-    # With nothing to go on, or after an opening that ends as every piece does, do not end at once.
-    if not penalised or tokenizer.music:
-        first_choices = [i for i in tokenizer.vocab.values() if i != tokenizer.separator]
-    elif tokenizer.lossless and (tokenizer.records or text[-1].isspace()):
+    if penalised and tokenizer.lossless and (tokenizer.records or text[-1].isspace()):
         # Healing. In training, "a " was nearly always followed by more of the same token, as in
         # "a", " cat". So take the last token back, and draw among those that begin with it.
         choices = [token for token in tokenizer.extensions(ids[-1]) if token not in never]
         if set(choices) - {ids[-1]}:
             first_choices, backed_up = choices, [ids.pop()]
     ids = ids or _paragraph_break(tokenizer)
-    return Prompt(text, ids, first_choices, len(tokenizer.decode(ids + backed_up)), penalised)
+    # A sample from nothing should not be empty. An opening, with all its notes released, looks
+    # just like the end of a piece.
+    min_tokens = 1 if not penalised else EVENTS_AFTER_OPENING if tokenizer.music else 0
+    known_chars = len(tokenizer.decode(ids + backed_up))
+    return Prompt(text, ids, first_choices, known_chars, penalised, min_tokens)
 
 
 def _events_only(text: str) -> str:

@@ -21,7 +21,10 @@ class Sampler:
         seeds: Sequence[np.random.SeedSequence],
         vocab_size: int,
         never: list[int],
+        separator: int,
     ) -> None:
+        self.separator = separator
+        self.owed = np.array([prompt.min_tokens for prompt in prompts])  # before each may end
         self.sampling = sampling
         self.streams = [np.random.default_rng(seed) for seed in seeds]
         self.seen = np.zeros((len(prompts), vocab_size), bool)
@@ -37,6 +40,9 @@ class Sampler:
     def __call__(self, logits: Scores) -> list[int]:
         logits = penalise_repeats(logits, self.seen, self.sampling.repetition_penalty) + self.bar
         self.bar = self.lasting_bar
+        if self.owed.any():
+            logits[self.owed > 0, self.separator] = -np.inf
+            self.owed -= self.owed > 0
         tokens: list[int]
         if self.sampling.temperature == 0 or self.sampling.top_k == 1:
             tokens = logits.argmax(axis=1).tolist()

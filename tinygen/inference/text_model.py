@@ -103,8 +103,9 @@ class TextModel:
         self, prompts: list[Prompt], first: int, sampling: Sampling, seeds: np.random.SeedSequence
     ) -> Iterator[Piece]:
         vocab_size = self.decoder.shape.vocab_size
+        never, separator = self.rules.never, self.tokenizer.separator
         sampler = Sampler(
-            sampling, prompts, seeds.spawn(len(prompts)), vocab_size, self.rules.never
+            sampling, prompts, seeds.spawn(len(prompts)), vocab_size, never, separator
         )
         max_tokens = sampling.max_tokens or self.rules.max_tokens
         samples = [Continuation(p, self.tokenizer, sampling.stop, max_tokens) for p in prompts]

@@ -22,7 +22,7 @@ def refuse_if_misread(tokenizer: Tokenizer) -> None:
     if reason := next(_departures_from_gpt2(tokenizer), None):
         raise TinygenError(
             f"llama.cpp would misread this model's tokenizer: {reason}. Export it with "
-            "--format hf, or train with tokenizer.kind set to bpe or char."
+            "--format hf. A text model trained with tokenizer.kind bpe or char exports to both."
         )
 
 

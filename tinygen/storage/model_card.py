@@ -16,8 +16,9 @@ CARD = """\
 
 # {title}
 
-A decoder-only text generator, {origin}. It continues {writes}; it does not follow instructions, and
-it may repeat passages of its training text.
+A decoder-only transformer, {origin}.
+It writes {writes}.
+It does not follow instructions, and it may repeat passages of what it was trained on.
 
 | | |
 |---|---|
@@ -28,7 +29,7 @@ it may repeat passages of its training text.
 `MODEL` is this folder, or its name on the Hugging Face Hub (for tinygen, `hf:OWNER/NAME`).
 
 ```sh
-tinygen sample MODEL --prompt "this is a"
+tinygen sample MODEL --prompt "{prompt}"
 ```
 
 ```python
@@ -59,11 +60,12 @@ def model_card(
         "Context": phrases.count(shape.seq_len, "token"),
         "Vocabulary": phrases.count(tokenizer.vocab_size, "token"),
     } | (_scores(trained) if trained else {})
+    writes = "one record at a time" if tokenizer.records else "running text"
     return CARD.format(
         metadata=yaml.safe_dump(metadata | {"tags": ["tinygen"]}),
         title=re.sub(r"[^\w .-]+", " ", name),  # nothing that Markdown would act on
         origin=origin,
-        writes="one record at a time" if tokenizer.records else "running text",
+        writes="music, as performance events" if tokenizer.music else writes,
         table="\n".join(f"| {label} | {value} |" for label, value in rows.items()),
         prompt="" if tokenizer.records else "this is a",
         length=min(shape.seq_len, 100),
