@@ -6,10 +6,11 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tinygen import files
 from tinygen.config import loading
 from tinygen.config.loading import ConfigLike, Location
 from tinygen.config.schema import Device, ExportFormat, FloatType
-from tinygen.corpus import preparation
+from tinygen.corpus import file_types, preparation
 from tinygen.corpus.prepared import Corpus
 from tinygen.corpus.progress import Progress, silent
 from tinygen.errors import UsageError
@@ -19,7 +20,11 @@ from tinygen.training import pretrained
 from tinygen.training.watcher import Watcher
 
 if TYPE_CHECKING:
-    from tinygen.inference.scoring import Score
+    from tinygen.analysis.attention import Attention
+    from tinygen.analysis.compression import Evaluation
+    from tinygen.analysis.copying import TrainingText
+    from tinygen.analysis.inspection import Inspection
+    from tinygen.inference.checks import Finding
     from tinygen.inference.text_model import TextModel
     from tinygen.training.world import World
 
@@ -95,12 +100,23 @@ def load(model: Location | None = None, device: Device | None = None) -> "TextMo
     return _load(catalogue.locate(model), device)
 
 
+def load_with_text(
+    model: Location | None, device: Device | None
+) -> tuple["TextModel", "TrainingText | None"]:
+    """With what it was trained on, if it is in a run that still has that."""
+    from tinygen.analysis.copying import TrainingText
+
+    target = catalogue.locate(model)
+    corpus = _corpus_of(target)
+    return _load(target, device), TrainingText(corpus) if corpus else None
+
+
 def evaluate(
     model: Location | None = None,
     data: Sequence[Location] = (),
     overrides: Overrides = None,
     device: Device | None = None,
-) -> "Score":
+) -> "Evaluation":
     """Score `data`, or by default the run's own held-out text."""
     target = catalogue.locate(model)
     run = catalogue.run_of(target)
@@ -108,13 +124,58 @@ def evaluate(
         inherited = {"data.field": run.config.data.field} if run else {}
         reading = loading.load_config({"data.source": list(data), **inherited}, overrides).data
         text_model = _load(target, device)
-        return text_model.score_tokens(preparation.read_for_scoring(reading, text_model.tokenizer))
-    if overrides:
+        tokens = preparation.read_for_scoring(reading, text_model.tokenizer)
+    elif overrides:
         raise UsageError("--set says how to read --data, so give that too.")
-    if not (held_out := run.sound_corpus().val if run else None):
+    elif held_out := run.sound_corpus().val if run else None:
+        text_model, tokens = _load(target, device), held_out
+    else:
         name = "The run" if model is None else Path(model)
         raise UsageError(f"{name} has no held-out text of its own. Give some with --data.")
-    return _load(target, device).score_tokens(held_out)
+
+    from tinygen.analysis.compression import beside_bzip2
+
+    return beside_bzip2(text_model, tokens, _corpus_of(target))
+
+
+def check(model: Location | None = None, device: Device | None = None) -> list["Finding"]:
+    """In fp32, and in the precision that it was trained in if this device has that."""
+    target = catalogue.locate(model)
+    run, corpus = catalogue.run_of(target), _corpus_of(target)
+
+    from tinygen.inference import checks
+    from tinygen.model.devices import pick_device, precisions_to_check
+
+    precisions = precisions_to_check(
+        run.config.train.precision if run else None, pick_device(device)
+    )
+    return checks.check(_load(target, device).decoder, corpus.val if corpus else None, precisions)
+
+
+def attention(model: Location | None, prompt: str, device: Device | None = None) -> "Attention":
+    from tinygen.analysis.attention import attention_to_prompt
+
+    return attention_to_prompt(load(model, device), prompt)
+
+
+def report(runs: Sequence[Location], out: Path, device: Device | None = None) -> list["Inspection"]:
+    """Write one page on these runs, by default the newest. Only a report is ever replaced."""
+    if not file_types.is_report(out):
+        files.refuse_existing(out)
+    found = [*map(catalogue.run_of, [*map(catalogue.locate, runs)] or [catalogue.locate(None)])]
+    if None in found:
+        raise UsageError(
+            f"{runs[found.index(None)]} is not a run, and a report is on a run's history. "
+            "`tinygen check`, `eval` and `attention` take any model."
+        )
+
+    from tinygen.analysis.inspection import inspect
+    from tinygen.analysis.report import report_page
+    from tinygen.model.devices import pick_device
+
+    inspections = [inspect(run, pick_device(device)) for run in found if run]
+    files.write_text(out, report_page(inspections))
+    return inspections
 
 
 def export(
@@ -149,3 +210,12 @@ def _load(target: catalogue.Model, device: Device | None) -> "TextModel":
 
     chosen = pick_device(device)
     return catalogue.read_best(target, lambda folder: TextModel.read(folder, chosen))
+
+
+def _corpus_of(target: catalogue.Model) -> Corpus | None:
+    """A model is of use without it, so damage is only a notice."""
+    run = catalogue.run_of(target)
+    if run and (damage := run.corpus.find_damage()):
+        log.warning(f"The tokens of {run.path} are damaged ({damage}), so they go unused.")
+        return None
+    return run.corpus if run else None

@@ -7,7 +7,20 @@ from typing import Annotated
 import typer
 
 from tinygen import __version__
-from tinygen.cli import console, evaluate, export, init, process, runs, sample, tokenize, train
+from tinygen.cli import (
+    attention,
+    check,
+    console,
+    evaluate,
+    export,
+    init,
+    process,
+    report,
+    runs,
+    sample,
+    tokenize,
+    train,
+)
 from tinygen.errors import TinygenError
 
 
@@ -45,6 +58,9 @@ def build_app() -> typer.Typer:
     app.command("sample")(sample.sample)
     app.command("resume")(train.resume)
     app.command("eval")(evaluate.evaluate)
+    app.command("report")(report.report)
+    app.command("check")(check.check)
+    app.command("attention")(attention.attention)
     app.command("export")(export.export)
     app.command("tokenize")(tokenize.tokenize)
     app.command("init")(init.init)

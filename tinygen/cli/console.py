@@ -4,15 +4,13 @@ import io
 import json
 import logging
 import os
-import re
 import sys
 from contextlib import suppress
 from typing import Any, cast
 
 from tqdm import tqdm
 
-# Escape codes and their kin, which a terminal would obey rather than show.
-CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from tinygen.phrases import inert
 
 
 def set_up() -> None:
@@ -32,10 +30,6 @@ def set_up() -> None:
 def is_leader() -> bool:
     """Of the processes that torchrun starts, only the first speaks."""
     return "LOCAL_RANK" not in os.environ or os.environ.get("RANK") == "0"
-
-
-def inert(text: str) -> str:
-    return CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def say(message: str = "") -> None:

@@ -18,7 +18,7 @@ def evaluate(
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Score a model on text: loss, perplexity and bits per byte.
+    """Score a model on text: loss and bits per byte, beside bzip2.
 
     \b
     Examples:
@@ -29,9 +29,11 @@ def evaluate(
     from tinygen.config.loading import parse_assignments
 
     overrides = parse_assignments(assignments or ())
-    score = api.evaluate(model, data or (), overrides, None if device == "auto" else device)
+    chosen = None if device == "auto" else device
+    score, bzip2, primed = api.evaluate(model, data or (), overrides, chosen)
     if as_json:
-        console.write_json(asdict(score) | {"perplexity": score.perplexity})
+        rivals = {"bzip2": bzip2._asdict(), "primed_bzip2": primed and primed._asdict()}
+        console.write_json(asdict(score) | {"perplexity": score.perplexity} | rivals)
         return
     lines = {
         "Loss": f"{score.loss:.4f} nats per token, over {score.tokens:,} tokens",
@@ -41,4 +43,8 @@ def evaluate(
         lines["Score"] = f"{score.bits_per_byte:.4f} bits per byte"
     if score.unknown_rate is not None:
         lines["Unknown"] = f"{score.unknown_rate:.2%} of tokens"
+    unit = "bits per byte" if bzip2.bits_per_byte else "nats per token"
+    lines["bzip2"] = f"{bzip2.bits_per_byte or bzip2.loss:.4f} {unit}"
+    if primed:
+        lines["bzip2"] += f", or {primed.bits_per_byte or primed.loss:.4f} after the training text"
     console.write("".join(console.labelled(label, text) + "\n" for label, text in lines.items()))

@@ -11,6 +11,7 @@ def runs(as_json: options.Json = False) -> None:
       tinygen runs --json
     """
     from tinygen.cli.descriptions import describe_validation, run_as_json
+    from tinygen.cli.tables import table
     from tinygen.storage.catalogue import RUNS_FOLDER, list_runs
 
     found = list_runs()
@@ -20,10 +21,10 @@ def runs(as_json: options.Json = False) -> None:
     if not found:
         console.say(f"There are no runs in {RUNS_FOLDER}/. Start one with `tinygen train FILE`.")
         return
-    table = [("run", "step", "state", "best", "last started")]
+    rows = [("run", "step", "state", "best", "last started")]
     for run in found:
         best = run.best_scores
-        table.append(
+        rows.append(
             (
                 str(run.path),
                 f"{run.step}/{run.config.train.steps}",
@@ -32,6 +33,4 @@ def runs(as_json: options.Json = False) -> None:
                 f"{run.info.last_started.astimezone():%Y-%m-%d %H:%M}",
             )
         )
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        console.write("  ".join(map(str.ljust, row, widths)).rstrip() + "\n")
+    console.write(table(rows))

@@ -51,6 +51,9 @@ def sample(
     seed: Annotated[
         int | None, typer.Option(metavar="N", help="For the same samples every time.")
     ] = None,
+    novel: Annotated[
+        bool, typer.Option("--novel", help="Draw again while a sample copies the training text.")
+    ] = False,
     interactive: Annotated[
         bool, typer.Option("--interactive", help="Keep the model loaded and read a prompt a line.")
     ] = False,
@@ -70,8 +73,7 @@ def sample(
       tinygen sample checkpoints/music --prompt-file opening.mid --out tune.mid
     """
     from tinygen import api
-    from tinygen.cli.sample_music import is_music_file, read_opening, save_pieces
-    from tinygen.cli.sample_output import print_samples
+    from tinygen.cli.sample_music import is_music_file, read_opening
     from tinygen.config.loading import load_sampling
     from tinygen.corpus.file_types import MIDI_SUFFIXES
 
@@ -97,7 +99,9 @@ def sample(
     if prompt_file is not None:
         from_file = read_opening(Path(prompt_file)) if is_opening else _read_prompt(prompt_file)
 
-    text_model = api.load(model, None if device == "auto" else device)
+    text_model, training_text = api.load_with_text(model, None if device == "auto" else device)
+    if novel and not training_text:
+        raise UsageError("--novel needs the training text, which only a run has. Name the run.")
     if (as_music or is_opening) and not text_model.tokenizer.music:
         raise UsageError(
             f"This model writes text, so it has no use for {out if as_music else prompt_file}. "
@@ -109,22 +113,16 @@ def sample(
     if from_file is not None:  # editors end a file with a newline, which is no part of a record
         prompts.append(from_file.removesuffix("\n") if text_model.tokenizer.records else from_file)
 
-    def show(texts: list[str]) -> None:
-        repeated = [text for text in texts for _ in range(count)]
-        if out is None:
-            print_samples(text_model, repeated, sampling, as_json, console.write)
-            return
-        if as_music:
-            save_pieces(text_model, repeated, sampling, out, as_json)
-            return
-        with files.staged(out) as draft, draft.open("w", encoding="utf-8") as file:
-            print_samples(text_model, repeated, sampling, as_json, file.write)
-        console.say(f"Wrote {out}")
+    from tinygen.cli.sample_output import Output
 
+    output = Output(text_model, training_text, sampling, novel, as_json, out)
     if prompts or not interactive:
-        show(prompts or [""])
+        output.show([text for text in prompts or [""] for _ in range(count)])
     while interactive and (line := _ask()) is not None:
-        show([line])
+        try:
+            output.show([line] * count)
+        except UsageError as error:  # a bad prompt should not cost the loaded model
+            console.say(f"Error: {error}")
 
 
 def _read_prompt(name: str) -> str:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tinygen import files
+from tinygen import files, phrases
 from tinygen.cli import console, options
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def tokenize(
             }
         )
     else:
-        example = console.inert("|".join(_example(corpus))).replace("\n", "\\n")
+        example = phrases.inert("|".join(_example(corpus))).replace("\n", "\\n")
         lines = [*describe_corpus(corpus), console.labelled("Example", example)]
         console.write("\n".join(lines) + "\n")
 

@@ -32,7 +32,13 @@ SIGNATURES = (
 )
 CONFIG_PATTERN = rb"(?ms)^(\xef\xbb\xbf)?data:.*\bsource:"
 TOKENIZER_PATTERN = rb'(?s)\A\{\s*"version".*"added_tokens"'
-OUR_FILES = {".yaml": CONFIG_PATTERN, ".yml": CONFIG_PATTERN, ".json": TOKENIZER_PATTERN}
+REPORT_PATTERN = rb'<meta name="generator" content="tinygen '
+OUR_FILES = {
+    ".yaml": CONFIG_PATTERN,
+    ".yml": CONFIG_PATTERN,
+    ".json": TOKENIZER_PATTERN,
+    ".html": REPORT_PATTERN,
+}
 NOT_IN_TEXT = "[\x00-\x07\x0e-\x1a]"
 MAX_STRAY_SHARE = 0.03  # exports leave the odd NUL; even compressed data is 8% of these
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -74,8 +80,12 @@ def holds_dependencies(folder: Path) -> bool:
 
 
 def is_tinygen_file(path: Path) -> bool:
-    """A config or a saved tokenizer."""
+    """A config, a saved tokenizer or a report."""
     if not (pattern := OUR_FILES.get(path.suffix.lower())):
         return False
     with path.open("rb") as file:
         return bool(re.search(pattern, file.read(HEAD_BYTES)))
+
+
+def is_report(path: Path) -> bool:
+    return path.suffix.lower() == ".html" and path.is_file() and is_tinygen_file(path)

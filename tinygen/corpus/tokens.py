@@ -31,6 +31,15 @@ class Tokens:
     def text_tokens(self) -> int:
         return len(self.ids) - len(self.bounds)
 
+    @property
+    def scored_tokens(self) -> int:
+        """A record's end must be predicted too. It counts as one token and one byte."""
+        return self.text_tokens + self.records * self.documents
+
+    @property
+    def scored_bytes(self) -> int:
+        return self.text_bytes + self.records * self.documents
+
     def lengths(self) -> NDArray[np.int64]:
         """Of documents from all through the corpus, each with its end."""
         stride = self.documents // 1_000_000 + 1

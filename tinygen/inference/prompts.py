@@ -24,17 +24,19 @@ class Prompt:
     min_tokens: int  # how many are drawn before the sample may end
 
 
-def prepare_prompt(text: str, tokenizer: Tokenizer, seq_len: int, never: set[int]) -> Prompt:
+def encode_checked(text: str, tokenizer: Tokenizer) -> list[int]:
     try:
         text.encode()
     except UnicodeError:
         raise UsageError(
             "The prompt is not valid Unicode. Check your terminal's encoding."
         ) from None
-    tail = text[-MAX_CHARS_ENCODED:]
-    if tokenizer.music:
-        tail = _events_only(text)
-    ids = tokenizer.encode_prompt(tail)
+    return tokenizer.encode_prompt(_events_only(text) if tokenizer.music else text)
+
+
+def prepare_prompt(text: str, tokenizer: Tokenizer, seq_len: int, never: set[int]) -> Prompt:
+    tail = text if tokenizer.music else text[-MAX_CHARS_ENCODED:]  # a cut could halve an event
+    ids = encode_checked(tail, tokenizer)
     _give_notices(tail, len(ids), tokenizer, seq_len, never)
     ids = ids[-seq_len:]
     penalised = [token for token in ids if token != tokenizer.separator]

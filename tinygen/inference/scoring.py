@@ -51,10 +51,8 @@ def total_nats(decoder: Decoder, tokens: Tokens, part: int = 0, parts: int = 1) 
 
 
 def score_of(nats: float, tokens: Tokens, tokenizer: Tokenizer) -> Score:
-    # A record's end must be predicted too. It counts as one token and one byte, like a newline.
-    ends = tokens.documents if tokens.records else 0
-    targets = tokens.text_tokens + ends
-    bits_per_byte = nats / math.log(2) / (tokens.text_bytes + ends) if tokenizer.lossless else None
+    targets = tokens.scored_tokens
+    bits_per_byte = nats / math.log(2) / tokens.scored_bytes if tokenizer.lossless else None
     unknown = None if tokenizer.music else tokenizer.unknown  # every event is known
     unknown_rate = None if unknown is None else int((tokens.ids == unknown).sum()) / targets
     return Score(nats / targets, bits_per_byte, unknown_rate, targets)

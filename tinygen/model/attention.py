@@ -45,9 +45,7 @@ class CausalSelfAttention(nn.Module):
         weights: list[Tensor] | None = None,
     ) -> Tensor:
         """Given a `weights` list, take the explicit path and append the attention weights to it."""
-        heads = self.qkv(x).unflatten(-1, (3, self.heads, -1))  # (B, T, 3, H, D)
-        q, k, v = heads.permute(2, 0, 3, 1, 4).contiguous().unbind()  # each (B, H, T, D)
-        q, k = rotate(self.query_norm(q)), rotate(self.key_norm(k))
+        q, k, v = self.project(x, rotate)
         if cache is not None:
             k, v = cache.extend(k, v)  # each (B, H, S, D)
 
@@ -63,11 +61,19 @@ class CausalSelfAttention(nn.Module):
         output: Tensor = self.out(mixed.transpose(1, 2).flatten(2))  # (B, T, C)
         return output
 
+    def project(self, x: Tensor, rotate: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values."""
+        heads = self.qkv(x).unflatten(-1, (3, self.heads, -1))  # (B, T, 3, H, D)
+        q, k, v = heads.permute(2, 0, 3, 1, 4).contiguous().unbind()  # each (B, H, T, D)
+        return rotate(self.query_norm(q)), rotate(self.key_norm(k)), v
+
+    def scores(self, q: Tensor, k: Tensor) -> Tensor:
+        return q @ k.transpose(-2, -1) / math.sqrt(q.size(-1))  # (B, H, T, S)
+
     def explicit_weights(self, q: Tensor, k: Tensor, mask: Mask) -> Tensor:
         """What the fused kernel computes without ever storing it."""
-        scores = q @ k.transpose(-2, -1) / math.sqrt(q.size(-1))  # (B, H, T, S)
         # exp(-inf) is exactly zero, so the visible keys share all of the weight.
-        scores = scores.masked_fill(~mask.visible(self.tril), -math.inf)
+        scores = self.scores(q, k).masked_fill(~mask.visible(self.tril), -math.inf)
         return scores.softmax(dim=-1)
 
 

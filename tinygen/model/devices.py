@@ -29,6 +29,16 @@ def pick_precision(asked: Precision | None, device: Device) -> Precision:
     return asked or ("bf16" if major >= 8 else "fp16" if major == 7 else "fp32")
 
 
+def precisions_to_check(trained_in: Precision | None, device: Device) -> list[Precision]:
+    """Sampling's, and training's too unless this device lacks it."""
+    native = {pick_precision(None, device), *(() if device == "cpu" else ("fp16",))} - {"fp32"}
+    return ["fp32", trained_in] if trained_in and trained_in in native else ["fp32"]
+
+
+def computing_in(precision: Precision, device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32")
+
+
 def cpu_has_bf16() -> bool:
     """Other CPUs emulate it, at up to a hundredth of the speed. Fast products need oneDNN, too."""
     return torch.backends.mkldnn.is_available() and bool(

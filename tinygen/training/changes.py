@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from tinygen import phrases
 from tinygen.config.loading import PATH_KEYS, Settings, is_local, settings_of, validate
 from tinygen.config.schema import Config
 from tinygen.corpus.progress import silent
@@ -36,9 +37,8 @@ def accepted(run: Run, written: Settings) -> Settings:
         elif key in RECIPE_KEYS or (key in PATH_KEYS and _has_only_moved(run, key, value)):
             taken[key] = value
         elif value != stored[key]:
-            refused.append(
-                f"{key}: the run has {_shown(stored[key])}, and you gave {_shown(value)}"
-            )
+            had, given = phrases.setting(stored[key]), phrases.setting(value)
+            refused.append(f"{key}: the run has {had}, and you gave {given}")
     if refused:
         raise UsageError(
             "\n  ".join([f"These cannot change when {run.path} resumes:", *refused])
@@ -56,7 +56,9 @@ def edits_to_config_file(run: Run) -> Settings:
 def report_changes(before: Settings, after: Settings) -> None:
     for key, value in after.items():
         if value != before[key]:
-            log.warning(f"Changed {key} from {_shown(before[key])} to {_shown(value)}.")
+            log.warning(
+                f"Changed {key} from {phrases.setting(before[key])} to {phrases.setting(value)}."
+            )
 
 
 def report_corpus_drift(run: Run, config: Config) -> None:
@@ -103,9 +105,3 @@ def _digest(config: Config) -> str | None:
 
 def _file_name(path: str) -> str:
     return path.replace("\\", "/").rpartition("/")[2]  # it may have been written on Windows
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, list):
-        return ", ".join(value) or "none"
-    return str(value).lower() if isinstance(value, bool | None) else str(value)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tinygen.corpus.batches import IGNORED, Batch
 from tinygen.inference.scoring import tensors_of
 from tinygen.model.decoder import Decoder
-from tinygen.model.devices import DTYPES
+from tinygen.model.devices import computing_in
 from tinygen.training.induction import InductionCircuit
 from tinygen.training.objective import Objective
 from tinygen.training.plan import Plan
@@ -41,13 +41,12 @@ class Gradients:
         weight = loss_scale * self.world.size / batch.target_count
         windows = self.plan.windows_per_row(step)
         parts = [part.cut(windows) for part in self._micro_batches(batch)]
-        dtype = DTYPES[recipe.precision]
         nats = torch.zeros((), device=device)
         self.decoder.train().zero_grad()
         self._seed_dropout(step)
         for part in parts:
             with self._exchanging(part is parts[-1]):
-                with torch.autocast(recipe.device, dtype, enabled=dtype != torch.float32):
+                with computing_in(recipe.precision, device):
                     loss = self.objective(*tensors_of(part, device))
                 (loss * weight).backward()
             nats += loss.detach()

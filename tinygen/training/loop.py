@@ -31,6 +31,8 @@ def train_until(last_step: int, state: TrainState, run: Run, watcher: Watcher) -
     with deferring_signals() as stop:
         while state.step < last_step and not signal_number:
             *earlier, row = _update(state, last_step)
+            if (earlier or [row])[0].step == 1:
+                state.require_no_leak()
             if state.step % recipe.eval_every == 0 or state.step == recipe.steps:
                 _validate(state, row)
             signal_number = int(max(world.gather(stop.signal_number)))  # all stop, or none

@@ -9,8 +9,11 @@ from torch import Tensor
 
 from tinygen.corpus.batches import Batch, TrainingBatches
 from tinygen.corpus.bpe_dropout import BpeDropout
+from tinygen.errors import TinygenError
+from tinygen.inference.leaks import find_leak
 from tinygen.inference.scoring import summed_loss
 from tinygen.model.decoder import Decoder
+from tinygen.model.devices import precisions_to_check, send
 from tinygen.storage import hugging_face
 from tinygen.storage.checkpoint import STATE_FOLDER, Checkpoint
 from tinygen.storage.weights import read_decoder
@@ -29,6 +32,7 @@ MAX_SANE_WEIGHT = 100.0  # in a matrix; blocks can blow up while the loss merely
 # fp16 gradients underflow unless the loss is scaled up. The scale creeps up until they overflow.
 FIRST_LOSS_SCALE = 2.0**14
 LOSS_SCALE_DOUBLES_EVERY = 1000
+LEAK_TEST_TOKENS = 64
 
 
 class DivergedError(Exception):
@@ -85,6 +89,18 @@ class TrainState:
         largest = max(w.abs().max().item() for w in self.decoder.parameters() if w.ndim == 2)
         if largest > MAX_SANE_WEIGHT:
             raise DivergedError(f"a weight grew to {largest:,.0f}")
+
+    def require_no_leak(self) -> None:
+        """A quick form of `tinygen check`. A fresh model's blocks add nothing, and would pass."""
+        row = send(self.last_batch.inputs[:1, :LEAK_TEST_TOKENS], self.decoder.device)
+        cuts = {1, row.size(1) // 2, row.size(1) - 1}
+        for precision in precisions_to_check(self.plan.recipe.precision, self.plan.recipe.device):
+            if leak := find_leak(self.decoder, row, cuts, precision):
+                raise TinygenError(
+                    f"Training has stopped, since the model can see its future: {leak}, in "
+                    f"{precision}. The fault is in tinygen or PyTorch, not in your data. Please "
+                    "report it; meanwhile, try train.device=cpu and train.precision=fp32."
+                )
 
     def files(self) -> dict[str, bytes]:
         """The contents of a checkpoint."""

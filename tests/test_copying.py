@@ -1,0 +1,145 @@
+"""What a sample owes to the training text, and how a score compares with a compressor's."""
+
+import bz2
+import json
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import INPUTS, TINY, corpus_of, documents, prose
+from midi_files import write_tunes
+
+import tinygen
+from tinygen.analysis import copying
+from tinygen.analysis.copying import TrainingText
+from tinygen.inference.text_model import Sample
+
+
+def find(corpus, *texts, prompt=""):
+    return TrainingText(corpus).find([Sample(prompt, text, "end") for text in texts])
+
+
+def babble(words, seed):
+    choose = random.Random(seed).choice
+    return "".join(
+        " " + "".join(choose("bcdfg") + choose("aeiou") for _ in "12") for _ in range(words)
+    )
+
+
+@pytest.fixture(scope="module")
+def parrot(tmp_path_factory):
+    """It has learnt 60 words by heart."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("parrot"))
+        Path("a.txt").write_text(babble(60, 0))
+        return tinygen.train("a.txt", TINY | {"train.steps": 150, "data.val_fraction": 0})
+
+
+def test_a_passage_is_found_wherever_it_lies_and_measured_exactly(monkeypatch):
+    monkeypatch.setattr(copying, "TOKENS_PER_SCAN", 100)
+    Path("a.txt").write_text(babble(2000, 0))
+    corpus = corpus_of("a.txt")
+    [text], [held_out] = documents(corpus), documents(corpus, "val")
+    for start in (*range(0, 200, 5), len(text) - 60):
+        passage = text[start : start + 60]
+        whole, short = find(corpus, f"12345{passage}!!!!!", f"12345{passage[:25]}!!!!!")
+        assert whole == (70, 60, passage, None)
+        assert short == (35, 0, "", None)
+    assert [each.is_new for each in find(corpus, held_out, babble(100, 1), "")] == [True] * 3
+
+
+def test_two_passages_are_not_taken_for_one():
+    Path("a.txt").write_text(text := babble(2000, 0))
+    [found] = find(corpus_of("a.txt"), text[500:600] + text[1000:1150])
+    assert (found.share, found.longest) == (1, text[1000:1150])
+
+
+def test_the_search_agrees_with_brute_force():
+    draw = random.Random(0)
+    Path("a.txt").write_text(text := "".join(draw.choices("ab", [9, 1], k=6000)))
+    corpus = corpus_of("a.txt", tokenizer__kind="char", data__val_fraction=0)
+    samples = ["".join(draw.choices("ab", [9, 1], k=150)) for _ in range(30)]
+    expected = [
+        {i for at in range(101) if sample[at : at + 50] in text for i in range(at, at + 50)}
+        for sample in samples
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(copying, "MAX_PLACES", 10**6)
+        assert [found.copied for found in find(corpus, *samples)] == [*map(len, expected)]
+    assert sum(map(len, expected)) > 100
+    assert all(f.copied <= len(e) for f, e in zip(find(corpus, *samples), expected, strict=True))
+
+
+def test_a_record_is_an_exact_copy_only_if_it_is_the_whole_of_one(monkeypatch):
+    monkeypatch.setattr(copying, "TOKENS_PER_SCAN", 50)
+    Path("a.txt").write_text("anna\n" + babble(200, 0).replace(" ", "\n") + "\nabacada\nzoë")
+    corpus = corpus_of("a.txt", data__format="lines", data__val_fraction=0)
+    assert all(found.exact for found in find(corpus, *documents(corpus)))
+    others = find(corpus, "ann", "annas", "nna", "acabada", "")  # the fourth has the same pairs
+    assert not any(found.exact for found in others)
+    assert find(corpus, "na", prompt="an")[0].exact
+
+
+def test_music_is_measured_in_events():
+    corpus = corpus_of(write_tunes("tunes", length=40))
+    opening = " ".join(documents(corpus)[0].split()[:70])
+    assert find(corpus, f"{opening} on1 on2") == [(72, 70, opening, False)]
+
+
+def test_a_memorising_model_is_caught(parrot, cli):
+    flags = ("--temperature=0", "--prompt", babble(3, 0), "--max-tokens=60")
+    result = cli("sample", parrot.path, *flags, "--json")
+    sample = json.loads(result.out)
+    assert sample["copied"] == {"share": 1, "longest": sample["text"], "exact": None}
+    assert "Copied from training: 100.0%" in result.err
+    assert "would not come out new" in cli("sample", parrot.path, *flags, "--novel").err
+    assert "Memorising" in cli("report", parrot.path).out
+
+
+def test_novel_draws_again_until_records_are_new(records_run, cli):
+    def drawn(*flags):
+        result = cli("sample", records_run.path, "--count=60", "--seed=0", *flags)
+        return result.out.splitlines(), result.err
+
+    known = set(documents(records_run.corpus))
+    plain, notice = drawn()
+    copies = sum(line in known for line in plain)
+    assert copies
+    assert f"Exact copies: {copies} of 60 records" in notice
+    novel, notice = drawn("--novel")
+    assert len(novel) == 60
+    assert not known & set(novel)
+    assert "Exact copies: 0 of 60" in notice
+    assert drawn("--novel")[0] == novel
+
+
+def test_a_model_without_its_text_samples_but_cannot_be_novel(text_run, cli):
+    shutil.copytree(text_run.best, "alone")
+    assert json.loads(cli("sample", "alone", "--json").out)["copied"] is None
+    assert "needs the training text" in cli("sample", "alone", "--novel", code=2).err
+    shutil.copytree(text_run.path, "run")
+    Path("run/tokens/train.ids").write_bytes(b"a")
+    assert "go unused" in cli("sample", "run").err
+
+
+def test_eval_puts_bzip2_beside_the_score(text_run, word_run, cli):
+    Path("a.txt").write_text(text := prose(100, seed=5))
+    score = json.loads(cli("eval", text_run.path, "--data=a.txt", "--json").out)
+    expected = 8 * len(bz2.compress(text.encode())) / len(text)
+    assert score["bzip2"]["bits_per_byte"] == pytest.approx(expected, rel=0.05)
+    assert score["primed_bzip2"]["bits_per_byte"] < 0.8 * expected
+    assert score["bzip2"]["loss"] / score["loss"] == pytest.approx(
+        score["bzip2"]["bits_per_byte"] / score["bits_per_byte"]
+    )
+    assert "nats per token, or" in cli("eval", word_run.path).out.splitlines()[-1]
+
+
+def test_eval_reads_every_format_alike(records_run, music_run, cli):
+    scores = [
+        json.loads(cli("eval", records_run.path, "--data", INPUTS / name, "--json").out)
+        for name in ("records.csv", "records.jsonl")
+    ]
+    assert scores[0] == scores[1]
+    tunes = json.loads(cli("eval", music_run.path, "--data", write_tunes("m", 2), "--json").out)
+    assert tunes["tokens"] == 2 * (1 + 3 * 16 + 1)

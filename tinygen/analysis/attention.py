@@ -1,0 +1,76 @@
+"""What each head attends to in a prompt, taken from the explicit path of the real forward pass."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tinygen import phrases
+from tinygen.corpus.tokenizer import TextStream, Tokenizer
+from tinygen.errors import UsageError
+from tinygen.inference.prompts import encode_checked
+from tinygen.inference.text_model import TextModel
+from tinygen.model.attention import CausalSelfAttention
+from tinygen.model.decoder import Block
+
+MAX_TOKENS = 64  # more could not be read
+VISIBLE_SPACES = str.maketrans({" ": "·", "\n": "\\n", "\t": "\\t"})
+
+
+@dataclass(frozen=True)
+class Attention:
+    labels: list[str]
+    scores: NDArray[np.float32]  # (layers, H, T, T), before the mask
+    visible: NDArray[np.bool_]  # (layers, T, T), the mask
+    weights: NDArray[np.float32]  # (layers, H, T, T)
+
+    def require_head(self, layer: int, head: int) -> None:
+        """Both count from 1."""
+        layers, heads = self.weights.shape[:2]
+        if layer > layers or head > heads:
+            raise UsageError(
+                f"There is no head {head} in layer {layer}. Give a --layer from 1 to {layers}, "
+                f"and a --head from 1 to {heads}."
+            )
+
+
+def attention_to_prompt(model: TextModel, prompt: str) -> Attention:
+    ids = encode_checked(prompt, model.tokenizer)
+    limit = min(MAX_TOKENS, model.decoder.shape.seq_len)
+    if not 0 < len(ids) <= limit:
+        raise UsageError(
+            f"The prompt has {phrases.count(len(ids), 'token')}. Give one of 1 to {limit}."
+        )
+    return attention_to(model, ids)
+
+
+@torch.inference_mode()
+def attention_to(model: TextModel, ids: list[int]) -> Attention:
+    scores, visible, weights = list[Tensor](), list[Tensor](), list[Tensor]()
+
+    def listen(attention: CausalSelfAttention, inputs: tuple[Any, ...]) -> None:
+        x, mask, rotate, *_ = inputs
+        queries, keys, _ = attention.project(x, rotate)
+        scores.append(attention.scores(queries, keys))
+        visible.append(mask.visible(attention.tril)[None])
+
+    with ExitStack() as stack:
+        for block in cast(list[Block], model.decoder.blocks):
+            stack.enter_context(block.attention.register_forward_pre_hook(listen))
+        model.decoder.states(torch.tensor([ids], device=model.decoder.device), weights=weights)
+    arrays = (torch.cat(layers).cpu().numpy() for layers in (scores, visible, weights))
+    return Attention(_labels(ids, model.tokenizer), *arrays)
+
+
+def _labels(ids: list[int], tokenizer: Tokenizer) -> list[str]:
+    """A token that ends inside a character is marked as leading up to it."""
+    stream = TextStream(tokenizer)
+    texts = ["<start>" if token == tokenizer.separator else stream.add(token) for token in ids]
+    if not tokenizer.lossless:
+        texts = [text.strip(" ") for text in texts]
+    labels = [text or "".join(texts[at:])[:2].lstrip()[:1] + "…" for at, text in enumerate(texts)]
+    return [phrases.inert(label.translate(VISIBLE_SPACES)) for label in labels]

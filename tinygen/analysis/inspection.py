@@ -1,0 +1,94 @@
+"""Everything that a report says of one run. It only reads, so training may go on meanwhile."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from tinygen import phrases
+from tinygen.analysis.attention import Attention, attention_to
+from tinygen.analysis.compression import Compressed, compress
+from tinygen.analysis.copying import Copied, TrainingText, total_share
+from tinygen.analysis.surprise import Surprise, surprises
+from tinygen.analysis.verdict import Standing, Verdict, judge
+from tinygen.config.schema import Device, Sampling
+from tinygen.corpus.prepared import Corpus
+from tinygen.inference.checks import Finding, check
+from tinygen.inference.text_model import Sample, TextModel
+from tinygen.model.devices import precisions_to_check
+from tinygen.storage import catalogue
+from tinygen.storage.metrics import Row
+from tinygen.storage.run import Run
+
+HELD_OUT_TOKENS = 2000
+SURPRISE_TOKENS = 500
+ATTENTION_TOKENS = 20
+TEXT_SAMPLES, RECORD_SAMPLES = 8, 64
+SAMPLE_TOKENS, MUSIC_TOKENS = 200, 1000
+
+
+@dataclass(frozen=True)
+class Inside:
+    """What the best checkpoint shows."""
+
+    model: TextModel
+    findings: list[Finding]
+    samples: list[Sample]
+    copied: list[Copied]
+    natural_share: float  # of the held-out text that is in the training text too
+    surprises: list[Surprise]
+    attention: Attention
+    bzip2: Compressed | None
+
+
+@dataclass(frozen=True)
+class Inspection:
+    run: Run
+    rows: list[Row]
+    epochs: float
+    verdict: Verdict
+    inside: Inside | None  # None before the first checkpoint
+
+
+def inspect(run: Run, device: Device) -> Inspection:
+    corpus, rows = run.sound_corpus(), [*run.metrics]
+    epochs = sum(row.tokens for row in rows) / len(corpus.train.ids)
+    standing = Standing(phrases.argument(run.path), run.config.train.steps or 0, epochs)
+    inside = _look_inside(run, device) if run.best else None
+    if inside:
+        failed = next((finding.evidence for finding in inside.findings if not finding.passed), "")
+        standing = standing._replace(
+            copied_share=total_share(inside.copied),
+            natural_share=inside.natural_share,
+            failed_check=failed,
+        )
+    return Inspection(run, rows, epochs, judge(rows, standing), inside)
+
+
+def _look_inside(run: Run, device: Device) -> Inside:
+    model = catalogue.read_best(run, lambda folder: TextModel.read(folder, device))
+    corpus, tokenizer = run.corpus, model.tokenizer
+    count = RECORD_SAMPLES if tokenizer.records and not tokenizer.music else TEXT_SAMPLES
+    sampling = Sampling(seed=0, max_tokens=MUSIC_TOKENS if tokenizer.music else SAMPLE_TOKENS)
+    samples = [*model.samples([""] * count, sampling)]
+    text, training_text = corpus.val or corpus.train, TrainingText(corpus)
+    opening = text.ids[int(not text.records) : text.bounds[1]]  # with a record's start
+    length = min(ATTENTION_TOKENS, model.decoder.shape.seq_len)
+    return Inside(
+        model,
+        check(model.decoder, text, precisions_to_check(run.config.train.precision, device)),
+        samples,
+        training_text.find(samples),
+        total_share(training_text.find(_held_out_as_samples(corpus))) if corpus.val else 0,
+        surprises(model, corpus.val, SURPRISE_TOKENS) if corpus.val else [],
+        attention_to(model, opening[:length].tolist() or [tokenizer.separator]),
+        compress(corpus.val, tokenizer, after=corpus.train) if corpus.val else None,
+    )
+
+
+def _held_out_as_samples(corpus: Corpus) -> list[Sample]:
+    """Formulaic text repeats itself, and so would a model of it that had memorised nothing."""
+    val = corpus.val or corpus.train
+    spans = pairwise(val.bounds[: RECORD_SAMPLES + 1].tolist())
+    texts = (
+        corpus.tokenizer.decode(val.ids[a + 1 : b][:HELD_OUT_TOKENS].tolist()) for a, b in spans
+    )
+    return [Sample("", text, "end") for text in texts]
