@@ -122,3 +122,25 @@ def test_an_export_kept_inside_its_run_samples(config):
     run = tinygen.train(config, {"train.steps": 2})
     out = tinygen.export(run, format="hf", out=run.path / "export")
     assert tinygen.load(out).generate(seed=0) == tinygen.load(run).generate(seed=0)
+
+
+def test_not_even_force_touches_the_model_being_exported(cli):
+    save_gpt2("model")
+    Path("model/README.md").write_text("theirs")
+    before = contents(Path("model"))
+    for flags in (
+        ["--format=hf", "--out=model"],
+        ["--format=gguf", "--out=model/model.safetensors"],
+    ):
+        assert "being exported" in cli("export", "model", *flags, "--force", code=2).err
+    assert contents(Path("model")) == before
+    assert (
+        "replace its README.md" in cli("export", "model", "--format=hf", "--out=model", code=2).err
+    )
+
+
+def test_an_export_cannot_pose_as_a_checkpoint_or_mix_with_shards(config, cli):
+    run = tinygen.train(config, {"train.steps": 2})
+    save_gpt2("sharded", shard="20KB")
+    for out in (run.checkpoint_path(99), "sharded"):
+        cli("export", "--format=hf", "--out", out, "--force", code=2)

@@ -69,6 +69,17 @@ def test_tokens_that_only_the_new_corpus_has_can_be_drawn(base):
     assert never_seen <= never
 
 
+def test_gpt2_learns_the_endings_that_are_marked_in_the_text(cli):
+    save_gpt2("base")
+    Path("marked.txt").write_text(prose(400).replace("\n\n", "<|endoftext|>"))
+    run = tinygen.train("marked.txt", SHORT)
+    assert 299 not in tinygen.load(run).rules.never
+    original, copy = (
+        cli("eval", model, "--data=marked.txt", "--json") for model in ("base", run.step_zero.path)
+    )
+    assert json.loads(original.out)["loss"] == json.loads(copy.out)["loss"]
+
+
 def test_a_text_model_learns_to_write_records(base):
     run = tinygen.train("sequel.txt", SHORT | {"data.format": "lines", "train.steps": 150})
     record = tinygen.load(run).generate(temperature=0)
@@ -170,7 +181,7 @@ def test_the_defaults_for_a_large_model_suit_a_cpu():
     Path("long.txt").write_text(prose(30_000))
     save_gpt2("base")
     shape = Shape("gpt2", 50257, 1024, 6, 12, 768, 3072)
-    distilgpt2 = Pretrained(Path("base"), shape, SampleRules([], 200))
+    distilgpt2 = Pretrained(Path("base"), shape, SampleRules([], 200), False, "distilgpt2")
     config = load_config(ROOT / "configs/finetune-gpt2.yaml", {"data.source": "long.txt"})
     config = load_config("long.txt", {"model.pretrained": config.model.pretrained})
     corpus = corpus_for(config, distilgpt2, lambda *progress: None)

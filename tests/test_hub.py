@@ -103,12 +103,18 @@ def test_no_network_is_one_message(hub, cli, caplog):
     assert not caplog.records, "nothing should have been retried"
 
 
-def test_a_fine_tuned_model_credits_its_base(hub):
+@pytest.mark.parametrize(
+    ("model", "credit"), [("hf:me/tiny", "base_model: me/tiny\n"), ("served/tiny", "another model")]
+)
+def test_a_base_is_credited_through_every_generation(hub, model, credit):
     save_gpt2("served/tiny")
     Path("book.txt").write_text(prose(100))
-    run = tinygen.train("book.txt", {"model.pretrained": "hf:me/tiny", "train.steps": 2})
-    card = (tinygen.export(run, format="hf", out="out") / "README.md").read_text()
-    assert "base_model: me/tiny\n" in card
+    for generation in range(2):
+        parent = tinygen.train("book.txt", {"model.pretrained": model, "train.steps": 2})
+        run = tinygen.train("book.txt", {"model.pretrained": parent, "train.steps": 2}, stop_at=1)
+        exported = tinygen.export(tinygen.resume(run), format="hf", out=f"first-{generation}")
+        model = tinygen.export(exported, format="hf", out=f"second-{generation}")
+        assert credit in (model / "README.md").read_text()
 
 
 @pytest.mark.hub

@@ -41,9 +41,14 @@ HARD_TEXT = "".join(
 
 def llama(tool, *arguments):
     command = [f"llama-{tool}", "-m", "model.gguf", *arguments]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=120)
-    assert done.returncode == 0, done.stderr.decode()
-    return done.stdout.decode(errors="replace")
+    # On a busy machine, llama-completion may exit before its logging thread has printed the last
+    # of the text. Its timings come after that, so they show that the output is whole.
+    for _ in range(50):
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=120)
+        assert done.returncode == 0, done.stderr.decode()
+        if tool != "completion" or b"total time" in done.stderr:
+            return done.stdout.decode(errors="replace")
+    pytest.fail("llama.cpp never finished printing")
 
 
 def assert_agreement(model, prompt, cli, dtype="f32"):
@@ -51,7 +56,7 @@ def assert_agreement(model, prompt, cli, dtype="f32"):
     tinygen.export(model, format="gguf", out="model.gguf", dtype=dtype)
     tokenizer = tinygen.load(model).tokenizer
     Path("hard.txt").write_bytes(HARD_TEXT.encode())
-    literal = ["--no-parse-special"] * tokenizer.backend.encode_special_tokens
+    literal = ["--no-parse-special"] * tokenizer.split_special_tokens
     ids = llama("tokenize", "-f", "hard.txt", "--ids", "--no-escape", "--log-disable", *literal)
     assert json.loads(ids) == tokenizer.encode_prompt(HARD_TEXT)
 

@@ -135,6 +135,21 @@ def test_the_sustain_pedal_holds_the_notes_of_its_channel(tracks):
     ]
 
 
+def test_a_pedal_stays_on_its_own_port():
+    first, second = ([(0, mido.MetaMessage("midi_port", port=port))] for port in (0, 1))
+    tracks = (first + note(0, 60, 60), first + PEDALLING, second + note(0, 60, 30))
+    assert round_trip(*tracks) == [(0, 60, 30), (0, 400, 60)]
+
+
+def test_a_pedal_survives_an_impossible_key_signature_and_another_makers_chunk():
+    key = [(0, mido.MetaMessage("key_signature", key="C"))]
+    data = write("a.mid", key + PLAYING, PEDALLING).read_bytes()
+    odd = data.replace(b"\xff\x59\x02\x00\x00", b"\xff\x59\x02\x00\xff")
+    assert odd != data
+    Path("b.mid").write_bytes(odd[:14] + b"XFIH\0\0\0\2ab" + odd[14:])
+    assert read_piece(Path("b.mid")) == read_piece(Path("a.mid"))
+
+
 def test_drums_are_left_out_and_counted():
     piece = read_piece(write("a.mid", note(0, 100, 60), note(0, 100, 36, channel=9)))
     assert piece == ([Note(0, 100, 60, 82)], 1)

@@ -43,6 +43,8 @@ def test_none_readable_is_an_error_that_names_them(cli, source):
     Path("tunes").mkdir()
     Path("tunes/a.mid").write_text("<html>404</html>")
     assert "a.mid is not a standard MIDI file" in cli("train", source, code=1).err
+    flag = f"--set=data.val_source={source}"
+    assert "data.val_source" in cli("train", write_tunes("sound", 2), flag, code=1).err
 
 
 def test_a_stray_tune_leaves_a_folder_of_text_as_text(caplog):
@@ -63,6 +65,8 @@ def test_text_and_midi_do_not_mix(cli, music_run, text_run):
         ("is for text", "eval", text_run.path, "--data=a.mid"),
         ("is for MIDI", "eval", music_run.path, "--data=a.txt"),
         ("not an event", "sample", music_run.path, "--prompt=this is a"),
+        ("not an event", "sample", music_run.path, "--stop=50", "--out=b.mid"),
+        ("no audio", "sample", music_run.path, "--out=b.wav"),
         ("writes text", "sample", text_run.path, "--out=b.mid"),
         ("writes text", "sample", text_run.path, "--prompt-file=a.mid"),
     ]:

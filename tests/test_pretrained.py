@@ -149,6 +149,8 @@ def test_any_other_tensor_is_named(theirs, edit, message):
 def test_a_stored_copy_of_the_tied_head_is_no_obstacle(theirs):
     edit_tensors("model", having("lm_head.weight", theirs.lm_head.weight.detach()))
     assert gap(theirs) < 1e-4
+    edit_tensors("model", without("transformer.wte.weight"))
+    assert gap(theirs) < 1e-4
 
 
 @pytest.mark.parametrize(

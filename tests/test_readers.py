@@ -137,7 +137,7 @@ def test_another_field_can_be_chosen(folder):
         ("a.txt", b"%PDF-1.7\n" + b"x" * 100, "is a PDF.*pdftotext"),
         ("a.txt", b"\x7fELF\0\0\0" * 20, "is binary"),
         ("a.rtf", b"{\\rtf1 hello}", "rich text.*plain text"),
-        ("a.txt.gz", gzip.compress(bytes(range(32, 127)) * 999)[:-20], "damaged gzip"),
+        ("a.txt.gz", gzip.compress(bytes(range(32, 127)) * 999, mtime=0)[:-20], "damaged gzip"),
         ("a.txt.gz", b"not compressed at all", "damaged gzip"),
     ],
     ids=lambda value: repr(value[:25]),

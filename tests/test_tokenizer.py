@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tinygen.config.schema import TokenizerConfig
 from tinygen.corpus import tokenizer_training
 from tinygen.corpus.chunks import Chunk, chunks_of
-from tinygen.corpus.tokenizer import TextStream, Tokenizer
+from tinygen.corpus.tokenizer import TextStream, Tokenizer, read_backend
 from tinygen.corpus.tokenizer_training import sample_evenly, train_tokenizer
 from tinygen.errors import TinygenError
 
@@ -108,7 +108,10 @@ def test_a_files_tokens_decode_to_the_file(name, folder):
     text, corpus = (INPUTS / name).read_text("utf-8"), corpus_of(INPUTS / name)
     assert documents(corpus) == [text]
     (folder / "saved.json").write_text(corpus.tokenizer.to_json(), "utf-8")
-    assert Tokenizer.load(folder / "saved.json").encode(text) == corpus.train.ids[1:-1].tolist()
+    assert (
+        Tokenizer(read_backend(folder / "saved.json")).encode(text)
+        == corpus.train.ids[1:-1].tolist()
+    )
 
 
 def test_the_tokenizer_learns_nothing_from_held_out_text(folder):
@@ -133,7 +136,7 @@ def test_tokenize_saves_a_tokenizer_that_another_corpus_can_use(cli, config, fol
     assert "| a|" in shown
     assert "already exists" in cli("tokenize", config, "--out", "t.json", code=2).err
     reused = corpus_of(INPUTS / "scripts.txt", tokenizer__path="t.json")
-    assert reused.tokenizer.vocab == Tokenizer.load(folder / "t.json").vocab
+    assert reused.tokenizer.vocab == Tokenizer(read_backend(folder / "t.json")).vocab
     assert documents(reused) == [SCRIPTS]
 
 

@@ -124,7 +124,7 @@ def test_the_stored_config_is_resolved_and_trains_the_same_run_again(config):
     first = tinygen.train("book.txt", {"train.steps": 12})
     stored = yaml.safe_load((first.path / "config.yaml").read_text())
     unset = {key for key, value in settings_of(first.config).items() if value is None}
-    assert unset == {"data.sha256", "tokenizer.path", "train.minutes"}
+    assert unset == {"data.sha256", "tokenizer.path", "model.pretrained", "train.minutes"}
     assert stored["model"]["heads"] == 4
     assert same_bits(tinygen.train(first.path / "config.yaml").latest, first.latest)
 

@@ -14,7 +14,7 @@ from tinygen.corpus import file_types, preparation
 from tinygen.corpus.prepared import Corpus
 from tinygen.corpus.progress import Progress, silent
 from tinygen.errors import UsageError
-from tinygen.storage import catalogue
+from tinygen.storage import catalogue, destination
 from tinygen.storage.run import Run
 from tinygen.training import pretrained
 from tinygen.training.watcher import Watcher
@@ -191,7 +191,7 @@ def export(
         raise UsageError(
             f"Export writes hf in f32, or gguf in f32 or f16; not {format} in {dtype}."
         )
-    catalogue.refuse_to_overwrite(Path(out), is_folder=format == "hf", force=force)
+    destination.refuse_to_overwrite(Path(out), is_folder=format == "hf", force=force)
     target, path = catalogue.locate(model), Path(out).absolute()
 
     from tinygen.storage.export import export_gguf, export_hugging_face

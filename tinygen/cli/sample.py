@@ -73,7 +73,7 @@ def sample(
       tinygen sample checkpoints/music --prompt-file opening.mid --out tune.mid
     """
     from tinygen import api
-    from tinygen.cli.sample_music import is_music_file, read_opening
+    from tinygen.cli.sample_music import advise_on, is_music_file, read_opening
     from tinygen.config.loading import load_sampling
     from tinygen.corpus.file_types import MIDI_SUFFIXES
 
@@ -94,7 +94,7 @@ def sample(
     is_numbered = as_music and count * max(1, len(prompt or ()) + bool(prompt_file)) > 1
     if out and not is_numbered:
         files.refuse_existing(out)
-    is_opening = Path(prompt_file or "").suffix.lower() in MIDI_SUFFIXES
+    is_opening = Path((prompt_file or "").lower().removesuffix(".gz")).suffix in MIDI_SUFFIXES
     from_file = None
     if prompt_file is not None:
         from_file = read_opening(Path(prompt_file)) if is_opening else _read_prompt(prompt_file)
@@ -102,13 +102,13 @@ def sample(
     text_model, training_text = api.load_with_text(model, None if device == "auto" else device)
     if novel and not training_text:
         raise UsageError("--novel needs the training text, which only a run has. Name the run.")
-    if (as_music or is_opening) and not text_model.tokenizer.music:
+    if text_model.tokenizer.music:
+        advise_on(out, as_json)
+    elif as_music or is_opening:
         raise UsageError(
             f"This model writes text, so it has no use for {out if as_music else prompt_file}. "
             "Name a text file, or a model that was trained on MIDI."
         )
-    if text_model.tokenizer.music and not (out or as_json):
-        console.say("These are musical events. To hear them, add --out tune.mid.")
     prompts = list(prompt or ())
     if from_file is not None:  # editors end a file with a newline, which is no part of a record
         prompts.append(from_file.removesuffix("\n") if text_model.tokenizer.records else from_file)

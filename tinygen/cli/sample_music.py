@@ -14,10 +14,18 @@ if TYPE_CHECKING:
     from tinygen.inference.text_model import Sample
 
 PICTURE_SUFFIX = ".png"
+AUDIO_SUFFIXES = (".wav", ".mp3", ".ogg", ".flac", ".m4a")
 
 
 def is_music_file(out: Path) -> bool:
     return out.suffix.lower() in (*MIDI_SUFFIXES, PICTURE_SUFFIX)
+
+
+def advise_on(out: Path | None, as_json: bool) -> None:
+    if out and out.suffix.lower() in AUDIO_SUFFIXES:
+        raise UsageError(f"tinygen writes no audio. Write {out.stem}.mid, and open it in a player.")
+    if not (out or as_json):
+        console.say("These are musical events. To hear them, add --out tune.mid.")
 
 
 def read_opening(path: Path) -> str:

@@ -22,6 +22,7 @@ import symusic
 Timed = tuple[int, Any]  # a tick, and a mido message
 
 PEDAL_MESSAGE = re.compile(rb"[\xb0-\xbf]\x40")
+KEY_SIGNATURE, TWO_BYTES_OF_TEXT = b"\xff\x59\x02", b"\xff\x01\x02"
 ALL_KEYS_UP = bytes(
     byte for channel in range(16) for pitch in range(128) for byte in (0, 0x80 + channel, pitch, 0)
 )
@@ -35,41 +36,63 @@ def needs_repair(data: bytes, score: Any) -> bool:
 
 
 def repaired(data: bytes) -> bytes:
-    """As one track, in which every note ends."""
-    try:
-        song = mido.MidiFile(file=io.BytesIO(data))
-    except (OSError, EOFError, ValueError, LookupError, mido.KeySignatureError):
-        return data  # it is the stricter of the two, and most of the piece is better than none
-    kept: list[Timed] = []
+    """With one track for each port's sixteen channels, in which every note ends."""
+    song, by_port = _read(data), defaultdict[int, list[Timed]](list)
     for track in song.tracks:
-        by_key = defaultdict(list)
-        ticks = [*accumulate(message.time for message in track)]
-        for tick, message in zip(ticks, track, strict=True):
-            if message.type in ("note_on", "note_off"):
-                by_key[message.channel, message.note].append((tick, message))
-            elif message.type in ("control_change", "set_tempo"):
-                kept.append((tick, message))
-        for messages in by_key.values():
-            kept += _with_ends(messages, ticks[-1]) if _is_left_down(messages) else messages
+        port = next((message.port for message in track if message.type == "midi_port"), 0)
+        by_port[port] += _needed(track)
 
-    merged, now, out = mido.MidiTrack(), 0, io.BytesIO()
-    for tick, message in sorted(kept, key=lambda timed: timed[0]):
-        message.time, now = tick - now, tick
-        merged.append(message)
-    mido.MidiFile(ticks_per_beat=song.ticks_per_beat, tracks=[merged]).save(file=out)
+    song.type, song.tracks, out = 1, [], io.BytesIO()
+    for messages in by_port.values():
+        track, now = song.add_track(), 0
+        for tick, message in sorted(messages, key=lambda timed: timed[0]):
+            message.time, now = tick - now, tick
+            track.append(message)
+    song.save(file=out)
     return out.getvalue()
 
 
+def _read(data: bytes) -> Any:
+    """mido refuses other makers' chunks and impossible key signatures, which are common enough."""
+    plain = b"".join(_chunk(kind, body) for kind, body in _chunks(data) if kind[:2] == b"MT")
+    try:
+        try:
+            return mido.MidiFile(file=io.BytesIO(plain))
+        except mido.KeySignatureError:
+            return mido.MidiFile(file=io.BytesIO(plain.replace(KEY_SIGNATURE, TWO_BYTES_OF_TEXT)))
+    except (OSError, EOFError, LookupError, mido.KeySignatureError) as error:
+        raise ValueError(str(error) or "it is cut short") from None
+
+
+def _needed(track: Any) -> Iterator[Timed]:
+    by_key, ticks = defaultdict(list), [*accumulate(message.time for message in track)]
+    for tick, message in zip(ticks, track, strict=True):
+        if message.type in ("note_on", "note_off"):
+            by_key[message.channel, message.note].append((tick, message))
+        elif message.type in ("control_change", "set_tempo"):
+            yield tick, message
+    for messages in by_key.values():
+        yield from _with_ends(messages, ticks[-1]) if _is_left_down(messages) else messages
+
+
 def _with_all_keys_up(data: bytes) -> Iterator[bytes]:
-    """The file's chunks, each track lengthened so that any note that is left down shows up."""
-    start = 0
-    while start + 8 <= len(data):
-        kind, size = data[start : start + 4], int.from_bytes(data[start + 4 : start + 8])
-        body = data[start + 8 : start + 8 + size]
+    """Each track lengthened, so that any note that is left down shows up."""
+    for kind, body in _chunks(data):
         if kind == b"MTrk":
             body = body.removesuffix(b"\x2f\x00") + b"\x01\x00" + ALL_KEYS_UP  # its end is now text
-        yield kind + len(body).to_bytes(4) + body
-        start += 8 + size
+        yield _chunk(kind, body)
+
+
+def _chunks(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    start = 0
+    while start + 8 <= len(data):
+        end = start + 8 + int.from_bytes(data[start + 4 : start + 8])
+        yield data[start : start + 4], data[start + 8 : end]
+        start = end
+
+
+def _chunk(kind: bytes, body: bytes) -> bytes:
+    return kind + len(body).to_bytes(4) + body
 
 
 def _is_strike(message: Any) -> bool:

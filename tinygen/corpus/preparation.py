@@ -2,9 +2,11 @@
 
 import hashlib
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
 
@@ -14,7 +16,7 @@ from tinygen.corpus.chunks import Chunk
 from tinygen.corpus.prepared import SUMMARY_FILE, TOKENIZER_FILE, Corpus, Summary
 from tinygen.corpus.progress import Progress, silent
 from tinygen.corpus.sources import CACHE, Sources, find_sources
-from tinygen.corpus.split import MAX_HELD_OUT_BYTES, Split, read_chunks
+from tinygen.corpus.split import Split, read_chunks
 from tinygen.corpus.survey import survey
 from tinygen.corpus.tokenizer import Tokenizer
 from tinygen.corpus.tokenizer_training import (
@@ -33,13 +35,21 @@ MIN_TRAIN_BYTES = 32
 PROGRESS_CHARS = 1 << 18
 
 
-def prepare(
-    config: Config, progress: Progress = silent, max_held_out: int = MAX_HELD_OUT_BYTES
-) -> Corpus:
+class Terms(NamedTuple):
+    """What a pretrained model may need done otherwise."""
+
+    max_held_out_bytes: float = math.inf
+    split_special_tokens: bool = True
+
+
+AFRESH = Terms()
+
+
+def prepare(config: Config, progress: Progress = silent, terms: Terms = AFRESH) -> Corpus:
     sources = find_sources(config.data, progress)
     sources.report_skipped()
     digest = sources.digest()
-    entry = CACHE.resolve() / _cache_key(config, digest, max_held_out)
+    entry = CACHE.resolve() / _cache_key(config, digest, terms)
     folder = entry / "tokens"
     entry.mkdir(parents=True, exist_ok=True)
     with FileLock(entry / "lock"):  # a second process waits, and then finds the work done
@@ -48,7 +58,7 @@ def prepare(
             files.discard(folder)
         if not folder.exists():
             with files.staged(folder) as draft:
-                _build(draft, config, sources, digest, max_held_out, progress)
+                _build(draft, config, sources, digest, terms, progress)
     corpus = Corpus(folder)
     for note in corpus.summary.notes:
         log.warning(note)
@@ -68,13 +78,13 @@ def read_for_scoring(data: DataConfig, tokenizer: Tokenizer) -> Tokens:
     return encode_in_memory((c for file in found.train for c in read_chunks(file, data)), tokenizer)
 
 
-def _cache_key(config: Config, digest: str, max_held_out: int) -> str:
+def _cache_key(config: Config, digest: str, terms: Terms) -> str:
     path = config.tokenizer.path
     if path and not Path(path).is_file():
         raise UsageError(f"There is no file {path} (tokenizer.path). Name a tokenizer.json.")
     tokenizer = files.sha256(Path(path)) if path else config.tokenizer.model_dump()
     reading = config.data.model_dump(exclude={"source", "val_source", "sha256"})
-    identity = repr((CACHE_VERSION, digest, reading, tokenizer, max_held_out))
+    identity = repr((CACHE_VERSION, digest, reading, tokenizer, terms))
     return hashlib.sha256(identity.encode()).hexdigest()[:24]
 
 
@@ -83,15 +93,17 @@ def _build(
     config: Config,
     sources: Sources,
     digest: str,
-    max_held_out: int,
+    terms: Terms,
     progress: Progress,
 ) -> None:
     found = survey(sources, config.data, progress)
     _require_text(sum(file.bytes for file in found.train), config.data)
-    split = Split(found, config.data, max_held_out)
+    split = Split(found, config.data, terms.max_held_out_bytes)
 
     if config.tokenizer.path:
-        tokenizer = adopt_tokenizer(Path(config.tokenizer.path), sources.records)
+        tokenizer = adopt_tokenizer(
+            Path(config.tokenizer.path), sources.records, terms.split_special_tokens
+        )
         _require_same_kind(sources, tokenizer)
     elif sources.music:
         tokenizer = event_tokenizer()
@@ -121,6 +133,7 @@ def _build(
         fingerprint=found.fingerprint,
         source_digest=digest,
         unseen_tokens=(~train.seen).nonzero()[0].tolist(),
+        split_special_tokens=tokenizer.split_special_tokens,
         notes=found.notes + _split_notes(split, val.text_bytes),
         checksums=files.checksums(folder),
     )

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from tinygen import files
 from tinygen.config.schema import Format
-from tinygen.corpus.tokenizer import Tokenizer
+from tinygen.corpus.tokenizer import Tokenizer, read_backend
 from tinygen.corpus.tokens import BOUNDS_TYPE, Tokens, id_type
 
 SUMMARY_FILE = "corpus.json"
@@ -23,6 +23,7 @@ class Summary(BaseModel):
     fingerprint: str  # of the text as read
     source_digest: str  # of the files as stored
     unseen_tokens: list[int]  # in the vocabulary, but nowhere in the training split
+    split_special_tokens: bool = True
     notes: list[str]
     checksums: dict[str, str]
 
@@ -37,7 +38,9 @@ class Corpus:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.load(self.folder / TOKENIZER_FILE)
+        return Tokenizer(
+            read_backend(self.folder / TOKENIZER_FILE), self.summary.split_special_tokens
+        )
 
     @cached_property
     def train(self) -> Tokens:

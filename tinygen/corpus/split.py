@@ -19,11 +19,11 @@ MANY_FILES = 20
 class Split:
     """Iterates over (held out?, chunk), the same each time, reading the files afresh."""
 
-    def __init__(self, survey: Survey, data: DataConfig, max_held_out: int) -> None:
+    def __init__(self, survey: Survey, data: DataConfig, max_held_out: float) -> None:
         self.survey = survey
         self.data = data
         self.total_bytes = sum(measured.bytes for measured in survey.train + survey.val)
-        wanted = min(data.val_fraction * self.total_bytes, max_held_out)
+        wanted = min(data.val_fraction * self.total_bytes, MAX_HELD_OUT_BYTES, max_held_out)
         self.quota = 0 if data.val_source or wanted < MIN_HELD_OUT_BYTES else wanted
         self.records_also_in_val = 0
         if all(held_out for held_out, _ in self):  # a handful of records can all fall that way

@@ -52,8 +52,9 @@ def survey(sources: Sources, data: DataConfig, progress: Progress) -> Survey:
         )
     if surveyor.drum_tracks:
         notes.append(f"Left out {phrases.count(surveyor.drum_tracks, 'drum track')}.")
-    if surveyor.unusable and not train:
-        heading = "No MIDI file is usable. Get fresh copies of these, or give others:"
+    if surveyor.unusable and (not train or (sources.val and not val)):
+        side = "data.val_source" if train else "data.source"
+        heading = f"No MIDI file of {side} is usable. Get fresh copies of these, or give others:"
         raise TinygenError(phrases.indented(heading, surveyor.unusable))
     if surveyor.unusable:
         heading = f"Skipped {phrases.count(len(surveyor.unusable), 'MIDI file')}:"

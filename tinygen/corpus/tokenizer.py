@@ -19,15 +19,11 @@ PROBE = " Aa  é\t聪🙂\n\n[x]"  # text that only a lossless tokenizer gives b
 class Tokenizer:
     def __init__(self, backend: tokenizers.Tokenizer, split_special_tokens: bool = True) -> None:
         # In our own models, "<|endoftext|>" is ordinary text. This flag does not survive saving.
-        backend.encode_special_tokens = split_special_tokens
+        backend.encode_special_tokens = self.split_special_tokens = split_special_tokens
         self.backend = backend
         self.vocab: dict[str, int] = backend.get_vocab()
         self.vocab_size = max(self.vocab.values()) + 1
         self.separator = self.vocab[SEPARATOR]
-
-    @classmethod
-    def load(cls, path: Path) -> "Tokenizer":
-        return cls(read_backend(path))
 
     def to_json(self) -> str:
         return str(self.backend.to_str())

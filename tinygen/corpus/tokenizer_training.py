@@ -49,10 +49,10 @@ def event_tokenizer() -> Tokenizer:
     return _framed(backend, records=True)
 
 
-def adopt_tokenizer(path: Path, records: bool) -> Tokenizer:
+def adopt_tokenizer(path: Path, records: bool, split_special_tokens: bool) -> Tokenizer:
     backend = read_backend(path)
     backend.add_special_tokens([SEPARATOR])
-    return _framed(backend, records)
+    return Tokenizer(_framed(backend, records).backend, split_special_tokens)
 
 
 def sample_evenly(chunks: Iterable[Chunk], total_chars: int) -> list[str]:

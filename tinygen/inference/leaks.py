@@ -49,7 +49,7 @@ def stages(
 ) -> list[Tensor]:
     """Of one row: each block's (T, C) output, and then the (T, V) logits."""
     outputs: list[Tensor] = []
-    with ExitStack() as stack, computing_in(precision, decoder.device):
+    with ExitStack() as stack, computing_in(precision, decoder.device.type):
         for block in decoder.blocks:
             stack.enter_context(block.register_forward_hook(lambda _, __, x: outputs.append(x[0])))
         logits = decoder(ids, segments)

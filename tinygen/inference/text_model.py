@@ -16,7 +16,7 @@ from tinygen.corpus.tokens import Tokens, encode_in_memory
 from tinygen.errors import TinygenError
 from tinygen.inference.continuation import Continuation, Reason
 from tinygen.inference.decoding import decode
-from tinygen.inference.prompts import Prompt, prepare_prompt
+from tinygen.inference.prompts import Prompt, encode_checked, prepare_prompt
 from tinygen.inference.sampling import Sampler
 from tinygen.inference.scoring import Score, score_of, total_nats
 from tinygen.model.decoder import Decoder
@@ -78,6 +78,8 @@ class TextModel:
     def pieces(self, prompts: Sequence[str], sampling: Sampling) -> Iterator[Piece]:
         """The text of several samples, in order, though they are made side by side."""
         shape, never = self.decoder.shape, set(self.rules.never)
+        for stop in sampling.stop if self.tokenizer.music else ():  # or it could halve an event
+            encode_checked(stop, self.tokenizer)
         prepared = {
             prompt: prepare_prompt(prompt, self.tokenizer, shape.seq_len, never)
             for prompt in dict.fromkeys(prompts)

@@ -35,8 +35,8 @@ def precisions_to_check(trained_in: Precision | None, device: Device) -> list[Pr
     return ["fp32", trained_in] if trained_in and trained_in in native else ["fp32"]
 
 
-def computing_in(precision: Precision, device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32")
+def computing_in(precision: Precision, device: str) -> torch.autocast:
+    return torch.autocast(device, DTYPES[precision], enabled=precision != "fp32")
 
 
 def cpu_has_bf16() -> bool:

@@ -40,10 +40,11 @@ class Foreign:
 
     @property
     def hub_name(self) -> str | None:
-        return self.name if self.name.startswith(HUB_PREFIX) else None
+        """OWNER/NAME."""
+        return self.name.removeprefix(HUB_PREFIX) if self.name.startswith(HUB_PREFIX) else None
 
     def folder(self) -> Path:
-        if not self.hub_name:
+        if self.hub_name is None:
             return Path(self.name)
         from tinygen.storage import hub  # only now, as it is slow to import
 
@@ -143,22 +144,6 @@ def refuse_occupied(out: Path) -> None:
     if not _is_vacant(out):
         advice = "Add --resume to continue it, or name" if Run(out).exists() else "Name"
         raise UsageError(f"{phrases.path(out)} is already in use. {advice} another --out.")
-
-
-def refuse_to_overwrite(out: Path, is_folder: bool, force: bool) -> None:
-    """Even with `force`, an export never replaces any part of a run or a checkpoint."""
-    place = out.resolve()
-    if not (out.exists() or out.is_symlink()):
-        return
-    if any(
-        Run(path).exists() or (path / MANIFEST_FILE).exists() for path in (place, *place.parents)
-    ):
-        raise UsageError(f"{out} belongs to a run or a checkpoint. Name an --out outside it.")
-    if out.is_dir() != is_folder:
-        kind = "a folder" if is_folder else "a file"
-        raise UsageError(f"{out} already exists, and this format is {kind}. Name another --out.")
-    if not force and not (is_folder and next(out.iterdir(), None) is None):
-        raise UsageError(f"{out} already exists. Name another --out, or add --force to replace it.")
 
 
 @contextmanager

@@ -25,6 +25,7 @@ class Manifest(BaseModel):
     schedule_start: int  # the steps between which the learning rate warms up and decays
     schedule_end: int
     settings: dict[str, Any]  # the seed, model and train keys that the last step was taken with
+    base_model: str | None = None  # what it was fine-tuned from, in the end; never a path
     val_loss: float | None = None
     val_bits_per_byte: float | None = None
     val_unknown_rate: float | None = None

@@ -57,6 +57,6 @@ def _tokenizer_config(tokenizer: Tokenizer, seq_len: int) -> dict[str, Any]:
         "eos_token": SEPARATOR,
         "pad_token": SEPARATOR,
         "padding_side": "left",
-        "split_special_tokens": tokenizer.backend.encode_special_tokens,
+        "split_special_tokens": tokenizer.split_special_tokens,
         "clean_up_tokenization_spaces": False,
     }

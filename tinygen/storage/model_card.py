@@ -1,15 +1,18 @@
 """The README.md of an exported model. It is for sharing, so it names no file of the user's."""
 
 import re
+from pathlib import Path
 
 import yaml
 
 from tinygen import phrases
 from tinygen.corpus.tokenizer import Tokenizer
 from tinygen.model.shape import Shape
-from tinygen.storage.checkpoint import Manifest
+from tinygen.storage.checkpoint import Checkpoint, Manifest
 from tinygen.storage.model_config import CLASSES
+from tinygen.storage.model_folder import CARD_FILE
 
+UNNAMED_BASE = "another model"
 CARD = """\
 ---
 {metadata}---
@@ -47,11 +50,12 @@ print(tokenizer.decode(ids[0], skip_special_tokens=True))
 def model_card(
     name: str, shape: Shape, tokenizer: Tokenizer, trained: Manifest | None, base: str | None
 ) -> str:
-    """`base` is the OWNER/NAME of the hub model that this one is, or was fine-tuned from."""
+    """`base` is the hub model that this one is or descends from, or UNNAMED_BASE."""
     metadata = {"library_name": "transformers", "pipeline_tag": "text-generation"}
     origin = "trained with tinygen" if trained else "exported with tinygen"
-    if base:
+    if base and base != UNNAMED_BASE:
         metadata["base_model"] = base
+    if base:
         origin += f" from {base}, whose licence applies"
     rows = {
         "Architecture": f"`{CLASSES[shape.arch]}`",
@@ -70,6 +74,15 @@ def model_card(
         prompt="" if tokenizer.records else "this is a",
         length=min(shape.seq_len, 100),
     )
+
+
+def base_of(folder: Path) -> str | None:
+    """What a checkpoint, or a folder's card, says that the model was fine-tuned from."""
+    if manifest := Checkpoint(folder).manifest:
+        return manifest.base_model
+    card = (folder / CARD_FILE).read_bytes() if (folder / CARD_FILE).is_file() else b""
+    named = re.search(rb"(?m)^base_model: *([\w-]+/[\w.-]+)\s*$", card)
+    return named[1].decode() if named else UNNAMED_BASE if UNNAMED_BASE.encode() in card else None
 
 
 def _scores(trained: Manifest) -> dict[str, str]:

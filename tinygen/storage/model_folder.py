@@ -7,13 +7,22 @@ from typing import Any
 from tinygen.corpus.tokenizer import SEPARATOR, Tokenizer, read_backend
 from tinygen.errors import TinygenError
 from tinygen.model.shape import Shape
-from tinygen.storage.model_config import read_json
+from tinygen.storage.model_config import CONFIG_FILE, read_json
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 GENERATION_FILE = "generation_config.json"
+CARD_FILE = "README.md"
+EXPORTED_FILES = (
+    CARD_FILE,
+    CONFIG_FILE,
+    GENERATION_FILE,
+    WEIGHTS_FILE,
+    TOKENIZER_FILE,
+    TOKENIZER_CONFIG_FILE,
+)
 SAMPLE_TOKENS = 200
 
 

@@ -45,7 +45,8 @@ def read_decoder(folder: Path, dropout: float = 0.0) -> Decoder:
     with _Uninitialised():
         decoder = Decoder(shape, dropout)
     views = views_of(decoder, layout)
-    head = stored.pop(TIED_HEAD, None)
+    if head := stored.pop(TIED_HEAD, None):  # of two tied tensors, a file may hold either or both
+        stored.setdefault(f"{layout.prefix}{layout.modules['embedding'][0]}.weight", head)
     _require_same_names(stored, views, folder)
     for name, view in views.items():
         _fill(view, stored[name])

@@ -46,7 +46,7 @@ class Gradients:
         self._seed_dropout(step)
         for part in parts:
             with self._exchanging(part is parts[-1]):
-                with computing_in(recipe.precision, device):
+                with computing_in(recipe.precision, recipe.device):
                     loss = self.objective(*tensors_of(part, device))
                 (loss * weight).backward()
             nats += loss.detach()

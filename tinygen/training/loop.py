@@ -6,9 +6,9 @@ import time
 import torch
 
 from tinygen.config.schema import Device
-from tinygen.inference.scoring import score_of, total_nats
+from tinygen.inference.scoring import Score, score_of, total_nats
 from tinygen.inference.text_model import TextModel
-from tinygen.storage.checkpoint import Checkpoint, Manifest
+from tinygen.storage.checkpoint import Checkpoint
 from tinygen.storage.metrics import Row
 from tinygen.storage.run import Run
 from tinygen.training.signals import Interrupted, deferring_signals
@@ -33,8 +33,10 @@ def train_until(last_step: int, state: TrainState, run: Run, watcher: Watcher) -
             *earlier, row = _update(state, last_step)
             if (earlier or [row])[0].step == 1:
                 state.require_no_leak()
+            score = None
             if state.step % recipe.eval_every == 0 or state.step == recipe.steps:
-                _validate(state, row)
+                score = _validate(state, row)
+                row.preview = _preview(state)
             signal_number = int(max(world.gather(stop.signal_number)))  # all stop, or none
 
             if world.is_leader:
@@ -45,7 +47,7 @@ def train_until(last_step: int, state: TrainState, run: Run, watcher: Watcher) -
                 is_due = state.step % recipe.save_every == 0 or state.step == last_step
                 is_overdue = time.monotonic() - saved_at > MAX_UNSAVED_SECONDS
                 if is_best or is_due or is_overdue or signal_number:
-                    _save(state, run, row)
+                    _save(state, run, row, score)
                     best, saved_at = row.val_loss if is_best else best, time.monotonic()
                 else:
                     run.metrics.append(row, durable=False)
@@ -76,8 +78,8 @@ def _update(state: TrainState, last_step: int) -> list[Row]:
     return rows
 
 
-def _validate(state: TrainState, row: Row) -> None:
-    plan, world = state.plan, state.world
+def _validate(state: TrainState, row: Row) -> Score | None:
+    plan, world, score = state.plan, state.world, None
     state.require_sane_weights()
     if val := plan.corpus.val:
         nats = sum(world.gather(total_nats(state.decoder, val, world.rank, world.size)))
@@ -87,28 +89,24 @@ def _validate(state: TrainState, row: Row) -> None:
         row.val_loss = score.loss
         row.val_bits_per_byte = score.bits_per_byte
         row.val_unknown_rate = score.unknown_rate
+    return score
 
-    # Preview at the first validation in each quarter of the run, however often those come.
+
+def _preview(state: TrainState) -> str | None:
+    """At the first validation in each quarter of the run, however often those come."""
+    plan = state.plan
     steps, previous = plan.recipe.steps, state.step - plan.recipe.eval_every
-    if world.is_leader and state.step * PREVIEWS // steps > previous * PREVIEWS // steps:
-        model = TextModel(state.decoder, plan.corpus.tokenizer, plan.sample_rules)
-        prompts = [""] * (4 if plan.corpus.train.records else 1)
-        samples = model.generate_many(prompts, max_tokens=PREVIEW_TOKENS, seed=plan.given.seed)
-        row.preview = "\n".join(samples)
+    if not state.world.is_leader or state.step * PREVIEWS // steps == previous * PREVIEWS // steps:
+        return None
+    model = TextModel(state.decoder, plan.corpus.tokenizer, plan.sample_rules)
+    prompts = [""] * (4 if plan.corpus.train.records else 1)
+    return "\n".join(model.generate_many(prompts, max_tokens=PREVIEW_TOKENS, seed=plan.given.seed))
 
 
-def _save(state: TrainState, run: Run, row: Row) -> None:
+def _save(state: TrainState, run: Run, row: Row, score: Score | None) -> None:
     """In this order, a crash at any point leaves a checkpoint with all of its rows."""
     state.require_sane_weights()
     run.metrics.append(row, durable=True)
-    manifest = Manifest(
-        step=state.step,
-        schedule_start=state.schedule.start,
-        schedule_end=state.schedule.end,
-        settings=state.plan.shareable_settings,
-        val_loss=row.val_loss,
-        val_bits_per_byte=row.val_bits_per_byte,
-        val_unknown_rate=row.val_unknown_rate,
-    )
+    manifest = state.plan.manifest(state.step, state.schedule.start, score)
     Checkpoint.write(run.checkpoint_path(state.step), manifest, state.files())
     run.prune()

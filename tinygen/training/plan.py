@@ -4,12 +4,14 @@ import math
 from dataclasses import asdict, dataclass
 from functools import cached_property
 
-from tinygen.config.loading import Settings, is_local, settings_of, validate
+from tinygen.config.loading import settings_of, validate
 from tinygen.config.schema import Config, Device, OptimizerName, Precision
 from tinygen.corpus.prepared import Corpus
 from tinygen.corpus.sources import corpus_name
 from tinygen.corpus.split import MANY_FILES
+from tinygen.inference.scoring import Score
 from tinygen.model.shape import Shape
+from tinygen.storage.checkpoint import Manifest
 from tinygen.storage.model_folder import SAMPLE_TOKENS, SampleRules
 from tinygen.training.pretrained import Pretrained
 
@@ -81,13 +83,21 @@ class Plan:
         tokens = self.recipe.steps * self.recipe.batch_size * self.seq_len
         return tokens / len(self.corpus.train.ids)
 
-    @cached_property
-    def shareable_settings(self) -> Settings:
-        """For a checkpoint, which may be passed on, and so names no files."""
-        settings = settings_of(self.config)
-        if is_local(settings["model.pretrained"] or ""):
-            del settings["model.pretrained"]
-        return {k: v for k, v in settings.items() if k.startswith(("seed", "model", "train"))}
+    def manifest(self, step: int, schedule_start: int, score: Score | None) -> Manifest:
+        """A checkpoint may be passed on, and so names no files."""
+        settings = settings_of(self.config).items()
+        shared = {k: v for k, v in settings if k.startswith(("seed", "model", "train"))}
+        del shared["model.pretrained"]
+        return Manifest(
+            step=step,
+            schedule_start=schedule_start,
+            schedule_end=self.recipe.steps,
+            settings=shared,
+            base_model=self.pretrained.credit if self.pretrained else None,
+            val_loss=score and score.loss,
+            val_bits_per_byte=score and score.bits_per_byte,
+            val_unknown_rate=score and score.unknown_rate,
+        )
 
     @cached_property
     def sample_rules(self) -> SampleRules:
@@ -100,11 +110,19 @@ class Plan:
         if tokenizer.unknown is not None:
             never.add(tokenizer.unknown)
         # A few long files teach nothing about endings: the split has cut theirs off.
-        if not tokens.records and tokens.documents < MANY_FILES:
+        if not tokens.records and self._endings < MANY_FILES:
             never.add(tokenizer.separator)
         room = 2 * int(tokens.lengths().max()) if tokens.records else 0
         max_tokens = max(SAMPLE_TOKENS, min(room, MAX_RECORD_SAMPLE_TOKENS))
         return SampleRules(sorted(never), max_tokens)
+
+    @property
+    def _endings(self) -> int:
+        tokens, tokenizer = self.corpus.train, self.corpus.tokenizer
+        if tokenizer.split_special_tokens:
+            return tokens.documents
+        # GPT-2's users mark endings in the text itself.
+        return int((tokens.ids == tokenizer.separator).sum()) - 1
 
 
 def run_name(config: Config) -> str:

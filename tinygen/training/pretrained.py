@@ -6,13 +6,13 @@ from pathlib import Path
 
 from tinygen import phrases
 from tinygen.config.schema import Config, TokenizerConfig
-from tinygen.corpus.preparation import prepare
+from tinygen.corpus.preparation import Terms, prepare
 from tinygen.corpus.prepared import Corpus
 from tinygen.corpus.progress import Progress
-from tinygen.corpus.split import MAX_HELD_OUT_BYTES
 from tinygen.errors import TinygenError, UsageError
 from tinygen.model.shape import Shape
 from tinygen.storage import catalogue
+from tinygen.storage.model_card import UNNAMED_BASE, base_of
 from tinygen.storage.model_config import read_shape
 from tinygen.storage.model_folder import TOKENIZER_FILE, SampleRules, read_rules, read_tokenizer
 from tinygen.storage.run import Run
@@ -29,11 +29,15 @@ class Pretrained:
     folder: Path
     shape: Shape
     rules: SampleRules
+    split_special_tokens: bool
+    credit: str  # the model that it descends from, for a model card
 
     @classmethod
-    def read(cls, folder: Path) -> "Pretrained":
+    def read(cls, folder: Path, hub_name: str | None = None) -> "Pretrained":
         shape = read_shape(folder)
-        return cls(folder, shape, read_rules(folder, shape, read_tokenizer(folder, shape)))
+        tokenizer, credit = read_tokenizer(folder, shape), hub_name or base_of(folder)
+        rules = read_rules(folder, shape, tokenizer)
+        return cls(folder, shape, rules, tokenizer.split_special_tokens, credit or UNNAMED_BASE)
 
 
 def named_by(config: Config) -> Pretrained | None:
@@ -46,7 +50,8 @@ def named_by(config: Config) -> Pretrained | None:
             f"There is no model at {config.model.pretrained} (model.pretrained). Name a run, a "
             "checkpoint, a Hugging Face folder or hf:OWNER/NAME."
         ) from None
-    pretrained = catalogue.read_best(model, Pretrained.read)
+    hub_name = model.hub_name if isinstance(model, catalogue.Foreign) else None
+    pretrained = catalogue.read_best(model, lambda folder: Pretrained.read(folder, hub_name))
     _refuse_other_shape(config, pretrained.shape)
     return pretrained
 
@@ -71,8 +76,8 @@ def corpus_for(config: Config, pretrained: Pretrained | None, progress: Progress
         log.warning("The pretrained model's tokenizer applies, so the tokenizer keys go unused.")
     tokenizer = TokenizerConfig(path=str(pretrained.folder / TOKENIZER_FILE))
     affordable = int(HELD_OUT_BYTES_TIMES_PARAMETERS / pretrained.shape.parameters)
-    held_out = min(max(affordable, LEAST_HELD_OUT_BYTES), MAX_HELD_OUT_BYTES)
-    return prepare(config.model_copy(update={"tokenizer": tokenizer}), progress, held_out)
+    terms = Terms(max(affordable, LEAST_HELD_OUT_BYTES), pretrained.split_special_tokens)
+    return prepare(config.model_copy(update={"tokenizer": tokenizer}), progress, terms)
 
 
 def _refuse_other_shape(config: Config, shape: Shape) -> None:

@@ -8,7 +8,7 @@ import time
 
 from tinygen.inference.scoring import score_of, total_nats
 from tinygen.storage import hugging_face
-from tinygen.storage.checkpoint import Checkpoint, Manifest
+from tinygen.storage.checkpoint import Checkpoint
 from tinygen.storage.run import Run
 from tinygen.storage.weights import read_decoder
 from tinygen.training.plan import Plan
@@ -27,14 +27,5 @@ class StepZero:
         self.seconds = time.monotonic() - started
 
     def save(self, run: Run, plan: Plan) -> None:
-        manifest = Manifest(
-            step=0,
-            schedule_start=0,
-            schedule_end=plan.recipe.steps,
-            settings=plan.shareable_settings,
-            val_loss=self.score and self.score.loss,
-            val_bits_per_byte=self.score and self.score.bits_per_byte,
-            val_unknown_rate=self.score and self.score.unknown_rate,
-        )
         model = hugging_face.model_files(self.decoder, plan.corpus.tokenizer, plan.sample_rules)
-        Checkpoint.write(run.checkpoint_path(0), manifest, model)
+        Checkpoint.write(run.checkpoint_path(0), plan.manifest(0, 0, self.score), model)
