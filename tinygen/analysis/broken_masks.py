@@ -31,7 +31,7 @@ SETTINGS = {
     "model.width": 64,
     "model.seq_len": SEQ_LEN,
     "train.batch_size": 32,
-    "train.steps": 350,
+    "train.steps": 500,
 }
 MASKS = {  # how far ahead each layer sees
     "right": (0, 0),
