@@ -48,6 +48,12 @@ def test_gguf_float_types(any_run, cli, dtype, matrices):
     assert "output.weight" not in types
 
 
+def test_gguf_states_the_head_sizes_that_ollama_needs(text_run):
+    fields = GGUFReader(tinygen.export(text_run, format="gguf", out="a.gguf")).fields
+    keys = ("head_count_kv", "key_length", "value_length")
+    assert [fields[f"qwen3.attention.{key}"].contents() for key in keys] == [4, 8, 8]
+
+
 def test_weights_that_f16_cannot_hold_are_refused(cli, folder):
     save_gpt2("model")
     edit_tensors("model", lambda tensors: {name: 1e6 * each for name, each in tensors.items()})

@@ -45,6 +45,10 @@ def _add_shape(writer: GGUFWriter, shape: Shape) -> None:
     writer.add_embedding_length(shape.width)
     writer.add_feed_forward_length(shape.mlp_width)
     if shape.arch == "modern":
+        # llama.cpp infers these three, but Ollama crashes without them.
+        writer.add_head_count_kv(shape.heads)
+        writer.add_key_length(shape.head_size)
+        writer.add_value_length(shape.head_size)
         writer.add_layer_norm_rms_eps(NORM_EPSILON)
         writer.add_rope_freq_base(shape.rotary_base)
     else:

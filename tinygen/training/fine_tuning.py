@@ -14,6 +14,7 @@ MIN_SEQ_LEN = 256
 RATE_TIMES_WIDTH = 0.115
 EPOCHS = 3  # a large model begins to memorise soon after
 MIN_STEPS = 10
+VALIDATIONS_PER_EPOCH = 4
 WEIGHT_DECAY = 0.01
 
 
@@ -29,10 +30,14 @@ def fine_tuning_plan(
     shape = replace(whole, seq_len=seq_len)
     batch_size = train.batch_size or sizing.batch_rows(affordable, tokens, seq_len)
     steps = train.steps or max(MIN_STEPS, round(affordable / (batch_size * seq_len)))
+    epochs = steps * batch_size * seq_len / tokens
+    # Validating and saving are slow at this size, and until text repeats, there is little to catch.
+    rarely = math.ceil(steps / max(2, VALIDATIONS_PER_EPOCH * epochs))
+    affordably = sizing.eval_interval(steps, batch_size * seq_len, corpus.val, least=1)
     lr = RATE_TIMES_WIDTH / shape.width
 
     gentle = {
-        "model.dropout": 0.0 if steps * batch_size * seq_len <= tokens else 0.1,
+        "model.dropout": 0.0 if epochs <= 1 else 0.1,
         "train.steps": steps,
         "train.batch_size": batch_size,
         "train.optimizer": "adamw",
@@ -42,7 +47,7 @@ def fine_tuning_plan(
         "train.short_window_steps": 0,
         "train.weight_decay": WEIGHT_DECAY,
         "train.bpe_dropout": 0.0,
-        "train.eval_every": sizing.eval_interval(steps, batch_size * seq_len, corpus.val, least=1),
+        "train.eval_every": max(rarely, affordably),
     }
     given = {key: value for key, value in settings_of(config).items() if value is not None}
     filled = validate(gentle | given, "the settings")
