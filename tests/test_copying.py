@@ -78,7 +78,7 @@ def test_a_record_is_an_exact_copy_only_if_it_is_the_whole_of_one(monkeypatch):
     assert all(found.exact for found in find(corpus, *documents(corpus)))
     others = find(corpus, "ann", "annas", "nna", "acabada", "")  # the fourth has the same pairs
     assert not any(found.exact for found in others)
-    assert find(corpus, "na", prompt="an")[0].exact
+    assert find(corpus, "na", prompt="an") == [(2, 2, "anna", True)]
 
 
 def test_music_is_measured_in_events():
@@ -124,7 +124,7 @@ def test_a_model_without_its_text_samples_but_cannot_be_novel(text_run, cli):
 
 
 def test_eval_puts_bzip2_beside_the_score(text_run, word_run, cli):
-    Path("a.txt").write_text(text := prose(100, seed=5))
+    Path("a.txt").write_text(text := prose(250, seed=5))
     score = json.loads(cli("eval", text_run.path, "--data=a.txt", "--json").out)
     expected = 8 * len(bz2.compress(text.encode())) / len(text)
     assert score["bzip2"]["bits_per_byte"] == pytest.approx(expected, rel=0.05)
@@ -132,7 +132,8 @@ def test_eval_puts_bzip2_beside_the_score(text_run, word_run, cli):
     assert score["bzip2"]["loss"] / score["loss"] == pytest.approx(
         score["bzip2"]["bits_per_byte"] / score["bits_per_byte"]
     )
-    assert "nats per token, or" in cli("eval", word_run.path).out.splitlines()[-1]
+    assert "nats per token, or" in cli("eval", word_run.path, "--data=a.txt").out.splitlines()[-1]
+    assert json.loads(cli("eval", text_run.path, "--json").out)["primed_bzip2"] is None  # too short
 
 
 def test_eval_reads_every_format_alike(records_run, music_run, cli):

@@ -47,17 +47,37 @@ def rows_with(*losses):
         ((4, 3, 3, 2.999), {}, "Levelling off", "More steps would add little"),
         ((4, 3, 3.2, 3.5), {}, "Overfitting", "lowest at step 50"),
         ((4, 3, 3.2, 3.5), {"epochs": 0.5}, "Getting worse", "train.lr"),
+        ((4, 3, 3.2, 3.3, 3.5), {"steps": 200}, "Overfitting", "More text"),
+        ((4, 3, 3.2), {}, "Levelling off", "Let it finish"),
+        ((4, 3, 3.5, 3.6, 3.6), {"steps": 200, "schedule_start": 75}, "Levelling off", "finish"),
+        ((4, 3, 3.5, 3.3, 3.2), {"steps": 200, "schedule_start": 50}, "Still improving", "finish"),
+        ((4, 3, 2.5, 2.2), {"pretrained_score": 2}, "Worse than before fine-tuning", "10.0% above"),
+        ((4,), {"pretrained_score": 5}, "Still improving", "from step 0"),
         ((4,), {}, "Too early to say", "resume"),
-        ((None,) * 4, {}, "Unmeasured", "data.val_source"),
+        ((4,), {"scores": None}, "Unmeasured", "data.val_source"),
         ((4, 3), {"copied_share": 0.9}, "Memorising", "--novel"),
         ((4, 3), {"copied_share": 0.9, "natural_share": 0.8}, "Still improving", ""),
         ((4, 3), {"failed_check": "layer 1 sees"}, "Do not trust these scores", "layer 1 sees"),
     ],
 )
 def test_verdicts(losses, standing, headline, advice):
-    verdict = judge(rows_with(*losses), Standing("run", 100, 3)._replace(**standing))
+    scores = {row.step: row.val_loss for row in rows_with(*losses)}
+    verdict = judge(Standing("run", max(scores), 100, 3, scores)._replace(**standing))
     assert verdict.headline == headline
     assert advice in " ".join([verdict.reason, verdict.advice, verdict.command])
+
+
+def test_a_run_that_diverged_is_said_to_have_until_it_resumes(config, cli):
+    cli("train", config, "--set=train.muon_lr=1000", code=1)
+    assert "Diverged" in cli("report").out
+    tinygen.resume(None, {"train.muon_lr": 0.02})
+    assert "Diverged" not in cli("report").out
+
+
+def test_a_fine_tuning_that_did_harm_is_said_to_have(text_run, config, cli):
+    settings = {"model.pretrained": text_run.path, "train.lr": 0.1, "train.steps": 6}
+    tinygen.train("book.txt", settings)
+    assert "Worse than before fine-tuning" in cli("report").out
 
 
 def test_the_best_step_is_marked():

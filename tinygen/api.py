@@ -44,7 +44,8 @@ def train(
 ) -> Run:
     """Train on a YAML file, a corpus, or a mapping shaped like the YAML."""
     checked = loading.load_config(config, overrides)
-    watching, folder = watcher or Watcher(), None if out is None else Path(out)
+    watching = watcher or Watcher()
+    folder = None if out is None else Path(out)
 
     from tinygen.training.launch import launch
     from tinygen.training.plan import run_name
@@ -160,9 +161,12 @@ def attention(model: Location | None, prompt: str, device: Device | None = None)
 
 def report(runs: Sequence[Location], out: Path, device: Device | None = None) -> list["Inspection"]:
     """Write one page on these runs, by default the newest. Only a report is ever replaced."""
+    if out.suffix.lower() != ".html":  # by which it is known again, and kept out of a corpus
+        raise UsageError(f"--out {out} should end in .html.")
     if not file_types.is_report(out):
         files.refuse_existing(out)
-    found = [*map(catalogue.run_of, [*map(catalogue.locate, runs)] or [catalogue.locate(None)])]
+    models = [catalogue.locate(name) for name in runs] or [catalogue.locate(None)]
+    found = [catalogue.run_of(model) for model in models]
     if None in found:
         raise UsageError(
             f"{runs[found.index(None)]} is not a run, and a report is on a run's history. "

@@ -57,11 +57,13 @@ def _draw_stages(figure: FigureBase, attention: Attention, layer: int, head: int
         ("3. Weights, after softmax", weights, as_weights, ".2f"),
     ]
     for axes, (title, values, colours, digits) in zip(figure.subplots(1, 3), stages, strict=True):
-        axes.imshow(values, **colours)
+        image = axes.imshow(values, **colours)
         axes.set_title(title, fontsize=11)
         _label(axes, attention.labels, range(size), range(size), points=min(10, 220 / size))
         if size <= MOST_WITH_NUMBERS:
             _write_values(axes, values, digits, is_dark=lambda v, c=colours: v > 0.55 * c["vmax"])
+        else:
+            figure.colorbar(image, shrink=0.5, pad=0.01)
 
 
 def _write_values(

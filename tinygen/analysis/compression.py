@@ -12,6 +12,7 @@ from tinygen.inference.scoring import Score
 from tinygen.inference.text_model import TextModel
 
 BLOCK_BYTES = 899_000  # bzip2 draws on nothing outside its block
+MIN_PRIMED_BYTES = 10_000  # the difference of two large sizes is off by a couple of hundred bytes
 
 
 class Compressed(NamedTuple):
@@ -28,17 +29,21 @@ class Evaluation(NamedTuple):
 
 
 def beside_bzip2(model: TextModel, tokens: Tokens, corpus: Corpus | None) -> Evaluation:
-    score, tokenizer = model.score_tokens(tokens), model.tokenizer
-    has_room = tokens.text_bytes < BLOCK_BYTES / 2
-    primed = compress(tokens, tokenizer, after=corpus.train) if corpus and has_room else None
-    return Evaluation(score, compress(tokens, tokenizer), primed)
+    primed = compress_primed(tokens, corpus) if corpus else None
+    return Evaluation(model.score_tokens(tokens), compress(tokens, model.tokenizer), primed)
 
 
-def compress(tokens: Tokens, tokenizer: Tokenizer, after: Tokens | None = None) -> Compressed:
-    """With `after`, the extra size when the text follows as much of that as fits in a block."""
-    text, known = _as_bytes(tokens, tokenizer, len(tokens.ids)), b""
-    if after and (room := BLOCK_BYTES - len(text)) > 0:
-        known = _as_bytes(after, tokenizer, room)[-room:]
+def compress_primed(tokens: Tokens, corpus: Corpus) -> Compressed | None:
+    """The extra size when the text follows as much of the training text as fits in a block."""
+    if not MIN_PRIMED_BYTES <= tokens.text_bytes < BLOCK_BYTES / 2:
+        return None
+    room = BLOCK_BYTES - tokens.text_bytes - tokens.documents
+    known = _as_bytes(corpus.train, corpus.tokenizer, room)[-room:]
+    return compress(tokens, corpus.tokenizer, known)
+
+
+def compress(tokens: Tokens, tokenizer: Tokenizer, known: bytes = b"") -> Compressed:
+    text = _as_bytes(tokens, tokenizer, len(tokens.ids))
     bits = 8 * (len(bz2.compress(known + text)) - len(bz2.compress(known)))
     per_byte = bits / tokens.scored_bytes if tokenizer.lossless else None
     return Compressed(bits * math.log(2) / tokens.scored_tokens, per_byte)

@@ -49,19 +49,18 @@ def total_share(found: Sequence[Copied]) -> float:
 
 
 def describe_copying(found: Sequence[Copied], music: bool) -> str:
-    exact = ""
+    parts = []
     if found[0].exact is not None:
         drawn = phrases.count(len(found), "piece" if music else "record")
-        exact = f" Exact copies: {sum(bool(each.exact) for each in found):,} of {drawn}."
-    unit = "event" if music else "character"
-    if not any(each.copied for each in found):
+        parts.append(f"Exact copies: {sum(bool(each.exact) for each in found):,} of {drawn}.")
+    if longest := max((each.longest for each in found), key=partial(_length, music=music)):
+        length = phrases.count(_length(longest, music), "event" if music else "character")
+        parts.append(f"Copied from training: {total_share(found):.1%} of what was drawn.")
+        parts.append(f"The longest stretch is {length}: {phrases.excerpt(longest)}")
+    else:
         shortest = f"{STRETCH_EVENTS} events" if music else f"about {STRETCH_BYTES} bytes"
-        return f"Copied from training: 0%, in stretches of {shortest} or more.{exact}"
-    longest = max((each.longest for each in found), key=lambda text: _length(text, music))
-    return (
-        f"Copied from training: {total_share(found):.1%}.{exact} The longest stretch is "
-        f"{phrases.count(_length(longest, music), unit)}: {phrases.excerpt(longest)}"
-    )
+        parts.append(f"Copied from training: 0%, in stretches of {shortest} or more.")
+    return " ".join(parts)
 
 
 class TrainingText:
@@ -78,9 +77,14 @@ class TrainingText:
         hashes = [self._block_hashes(row) for row in rows]
         places = self._places(np.concatenate(hashes))
         found = []
-        for row, row_hashes, exact in zip(rows, hashes, self._exact(samples), strict=True):
-            stretches = [(0, len(row))] if exact else [*self._stretches(row, row_hashes, places)]
-            found.append(self._measured(row, stretches, exact))
+        for sample, row, starts, exact in zip(
+            samples, rows, hashes, self._exact(samples), strict=True
+        ):
+            if exact:
+                length = _length(sample.text, self.tokenizer.music)
+                found.append(Copied(length, length, sample.prompt + sample.text, exact))
+            else:
+                found.append(self._measured(row, [*self._stretches(row, starts, places)], exact))
         return found
 
     def _measured(self, row: Ids, stretches: list[tuple[int, int]], exact: bool | None) -> Copied:

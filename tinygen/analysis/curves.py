@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
+from tinygen.storage.checkpoint import Manifest
 from tinygen.storage.metrics import Row
 from tinygen.training.plan import WHOLE_ROWS_EVERY
 
@@ -22,21 +23,23 @@ class History(NamedTuple):
 
     rows: list[Row]
     colour: str
+    before: Manifest | None = None  # a pretrained model's scores, at step 0
 
 
 def loss_curves(histories: Sequence[History]) -> Figure:
     """In nats per token, and beside that in bits per byte, which compares across tokenizers."""
-    has_bits = any(row.val_bits_per_byte for rows, _ in histories for row in rows)
+    has_bits = any(row.val_bits_per_byte for each in histories for row in each.rows)
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     nats, *bits = figure.subplots(1, 1 + has_bits, squeeze=False)[0]
     settled = [0.1]
-    for rows, colour in histories:
+    for rows, colour, before in histories:
+        scored: list[Row | Manifest] = [before, *rows] if before else [*rows]
         steps, losses = _averaged(rows, [row.loss for row in rows])
         nats.plot(steps, losses, color=colour, alpha=0.45, linewidth=1.2)
-        held_out = _plot_held_out(nats, {row.step: row.val_loss for row in rows}, colour)
+        held_out = _plot_held_out(nats, {row.step: row.val_loss for row in scored}, colour)
         settled += [*losses[int(WARM_UP_SHARE * len(losses)) :], *held_out]
         for axes in bits:
-            _plot_held_out(axes, {row.step: row.val_bits_per_byte for row in rows}, colour)
+            _plot_held_out(axes, {row.step: row.val_bits_per_byte for row in scored}, colour)
     nats.set_ylim(top=1.06 * max(settled))
     _dress(nats, "Loss, in nats per token")
     for axes in bits:
@@ -47,7 +50,7 @@ def loss_curves(histories: Sequence[History]) -> Figure:
 def speed_curves(histories: Sequence[History]) -> Figure:
     figure = Figure(figsize=(10, 2.2), layout="constrained")
     axes = figure.subplots()
-    for rows, colour in histories:
+    for rows, colour, _ in histories:
         steps, tokens = _averaged(rows, [row.tokens for row in rows])
         _, seconds = _averaged(rows, [max(row.seconds, 1e-6) for row in rows])
         axes.plot(steps, np.divide(tokens, seconds), color=colour, linewidth=1.2)

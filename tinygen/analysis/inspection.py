@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from tinygen import phrases
 from tinygen.analysis.attention import Attention, attention_to
-from tinygen.analysis.compression import Compressed, compress
+from tinygen.analysis.compression import Compressed, compress, compress_primed
 from tinygen.analysis.copying import Copied, TrainingText, total_share
 from tinygen.analysis.surprise import Surprise, surprises
 from tinygen.analysis.verdict import Standing, Verdict, judge
@@ -51,7 +51,18 @@ class Inspection:
 def inspect(run: Run, device: Device) -> Inspection:
     corpus, rows = run.sound_corpus(), [*run.metrics]
     epochs = sum(row.tokens for row in rows) / len(corpus.train.ids)
-    standing = Standing(phrases.argument(run.path), run.config.train.steps or 0, epochs)
+    before, latest = run.pretrained_scores, next((c.manifest for c in run.checkpoints()), None)
+    scores = {row.step: row.val_loss for row in rows if row.val_loss is not None}
+    standing = Standing(
+        phrases.argument(run.path),
+        step=rows[-1].step if rows else 0,
+        steps=run.config.train.steps or 0,
+        epochs=epochs,
+        scores=scores if corpus.val else None,
+        schedule_start=(latest.step if latest.finished else latest.schedule_start) if latest else 0,
+        pretrained_score=before.val_loss if before else None,
+        diverged_at=run.info.diverged_at,
+    )
     inside = _look_inside(run, device) if run.best else None
     if inside:
         failed = next((finding.evidence for finding in inside.findings if not finding.passed), "")
@@ -60,7 +71,7 @@ def inspect(run: Run, device: Device) -> Inspection:
             natural_share=inside.natural_share,
             failed_check=failed,
         )
-    return Inspection(run, rows, epochs, judge(rows, standing), inside)
+    return Inspection(run, rows, epochs, judge(standing), inside)
 
 
 def _look_inside(run: Run, device: Device) -> Inside:
@@ -80,7 +91,7 @@ def _look_inside(run: Run, device: Device) -> Inside:
         total_share(training_text.find(_held_out_as_samples(corpus))) if corpus.val else 0,
         surprises(model, corpus.val, SURPRISE_TOKENS) if corpus.val else [],
         attention_to(model, opening[:length].tolist() or [tokenizer.separator]),
-        compress(corpus.val, tokenizer, after=corpus.train) if corpus.val else None,
+        compress_primed(text, corpus) or compress(text, tokenizer) if corpus.val else None,
     )
 
 

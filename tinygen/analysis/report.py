@@ -32,7 +32,10 @@ def report_page(inspections: Sequence[Inspection]) -> str:
     )
     environment.filters |= {"address": _address, "setting": phrases.setting}
     colours = [colour for _, colour in zip(inspections, cycle(curves.COLOURS))]
-    histories = [*map(curves.History, (each.rows for each in inspections), colours)]
+    histories = [
+        curves.History(each.rows, colour, each.run.pretrained_scores)
+        for each, colour in zip(inspections, colours, strict=True)
+    ]
     settings = [settings_of(each.run.config) for each in inspections]
     return environment.get_template("report.html").render(
         runs=[*zip(inspections, colours, settings, strict=True)],

@@ -101,7 +101,7 @@ def sample(
 
     text_model, training_text = api.load_with_text(model, None if device == "auto" else device)
     if novel and not training_text:
-        raise UsageError("--novel needs the training text, which only a run has. Name the run.")
+        raise UsageError("--novel needs the training text, from a run's tokens/. Name a whole run.")
     if text_model.tokenizer.music:
         advise_on(out, as_json)
     elif as_music or is_opening:
@@ -149,4 +149,4 @@ def _ask() -> str | None:
         except EOFError:
             console.say()
             return None
-    return line.removesuffix("\n") if (line := sys.stdin.readline()) else None
+    return line.rstrip("\r\n") if (line := sys.stdin.readline()) else None

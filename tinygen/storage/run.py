@@ -44,6 +44,7 @@ class RunInfo(BaseModel):
     processes: int
     settings: Settings  # config.yaml shows these, and may since have been edited
     asked: Settings  # what the user wrote; all else was a default or `auto`
+    diverged_at: int | None = None  # the step, if that is how the last start ended
 
 
 class Run:
@@ -99,6 +100,12 @@ class Run:
         files.write_text(self.path / CONFIG_FILE, text)
         now = datetime.now(UTC)
         info = RunInfo(last_started=now, processes=processes, settings=settings, asked=asked)
+        self._write_info(info)
+
+    def record_divergence(self, step: int) -> None:
+        self._write_info(self.info.model_copy(update={"diverged_at": step}))
+
+    def _write_info(self, info: RunInfo) -> None:
         files.write_text(self.path / INFO_FILE, files.json_text(info.model_dump(mode="json")))
 
     @contextmanager

@@ -53,6 +53,8 @@ def _train(plan: Plan, run: Run, last_step: int, world: World, watcher: Watcher)
         try:
             train_until(last_step, state, run, watcher)
         except DivergedError as error:
+            if world.is_leader:
+                run.record_divergence(state.step)
             raise TinygenError(_divergence_advice(error, state, run)) from None
 
 

@@ -31,7 +31,7 @@ def train_until(last_step: int, state: TrainState, run: Run, watcher: Watcher) -
     with deferring_signals() as stop:
         while state.step < last_step and not signal_number:
             *earlier, row = _update(state, last_step)
-            if (earlier or [row])[0].step == 1:
+            if state.step == len(earlier) + 1:  # these were the first steps
                 state.require_no_leak()
             score = None
             if state.step % recipe.eval_every == 0 or state.step == recipe.steps:
