@@ -41,7 +41,7 @@ def main(source: Path, *settings: str) -> None:
         for window in (tinygen.load(run).decoder.shape.seq_len, run.config.model.seq_len or 1):
             before, after = (bits_per_byte(model, text[cut:], window) for model in models)
             processes.print_row(
-                window, f"{before:.3f}", f"{after:.3f}", f"{1 - after / before:.1%}"
+                window, f"{before:.3f}", f"{after:.3f}", f"{1 - after / before:.2%}"
             )
 
 

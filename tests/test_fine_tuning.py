@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from foreign import save_gpt2
+from foreign import edit_tensors, save_gpt2
 from helpers import ROOT, contents, history, largest_difference, prose, same_bits, weights
 from transformers import AutoModelForCausalLM
 
@@ -191,3 +191,16 @@ def test_the_defaults_for_a_large_model_suit_a_cpu():
     assert recipe.lr <= 2e-4
     assert recipe.steps >= 15
     assert recipe.steps * recipe.batch_size * plan.seq_len * shape.flops_per_token < 5e12
+
+
+@pytest.mark.parametrize("offset", [60, 0], ids=["a constant direction", "none"])
+def test_a_short_run_learns_the_token_counts_of_the_whole_corpus(offset):
+    save_gpt2("base", spread=0.05)
+    final_bias = {"transformer.ln_f.bias": torch.eye(24)[0] * offset}
+    edit_tensors("base", lambda tensors: tensors | final_bias)
+    settings = SHORT | {"train.steps": 2, "train.lr": 1e-6, "train.batch_size": 1}
+    run = tinygen.train("sequel.txt", settings)
+    gain = 1 - run.best_scores.val_loss / run.pretrained_scores.val_loss
+    assert gain > 0.15 if offset else abs(gain) < 1e-3
+    resumed = tinygen.resume(tinygen.train("sequel.txt", settings, stop_at=1))
+    assert same_bits(resumed.latest, run.latest)

@@ -18,6 +18,7 @@ from tinygen.storage import hugging_face
 from tinygen.storage.checkpoint import STATE_FOLDER, Checkpoint
 from tinygen.storage.weights import read_decoder
 from tinygen.training.bigrams import start_from_bigrams
+from tinygen.training.frequencies import match_frequencies
 from tinygen.training.gradients import Gradients
 from tinygen.training.induction import InductionCircuit
 from tinygen.training.optimizer import Optimizer
@@ -33,6 +34,7 @@ MAX_SANE_WEIGHT = 100.0  # in a matrix; blocks can blow up while the loss merely
 FIRST_LOSS_SCALE = 2.0**14
 LOSS_SCALE_DOUBLES_EVERY = 1000
 LEAK_TEST_TOKENS = 64
+FREQUENCY_TOKENS = 4096
 
 
 class DivergedError(Exception):
@@ -77,6 +79,8 @@ class TrainState:
         with self.circuit.held():
             self.optimizer.update(self.step + 1, factor)
         self.step += 1
+        if self.step == recipe.steps and self.plan.pretrained and self.plan.epochs < 1:
+            self._match_frequencies()
         return loss.where(norm.isfinite(), math.nan)
 
     @torch.inference_mode()
@@ -109,6 +113,13 @@ class TrainState:
         )
         tensors = {name: tensor.cpu() for name, tensor in self._tensors().items()}
         return model | {STATE_FILE: safetensors.torch.save(tensors)}
+
+    def _match_frequencies(self) -> None:
+        tokens, seq_len = self.plan.corpus.train, self.plan.seq_len
+        rows = TrainingBatches(tokens, seq_len, 1, self.plan.given.seed)
+        unread = self.step * self.plan.recipe.batch_size
+        count = math.ceil(FREQUENCY_TOKENS / seq_len)
+        match_frequencies(self.decoder, tokens, (rows[unread + n] for n in range(count)))
 
     def _restore(self, folder: Path) -> None:
         saved = safetensors.torch.load((folder / STATE_FILE).read_bytes())
