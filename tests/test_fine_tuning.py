@@ -182,8 +182,8 @@ def test_the_defaults_for_a_large_model_suit_a_cpu():
     save_gpt2("base")
     shape = Shape("gpt2", 50257, 1024, 6, 12, 768, 3072)
     distilgpt2 = Pretrained(Path("base"), shape, SampleRules([], 200), False, "distilgpt2")
-    config = load_config(ROOT / "configs/finetune-gpt2.yaml", {"data.source": "long.txt"})
-    config = load_config("long.txt", {"model.pretrained": config.model.pretrained})
+    shipped = load_config(ROOT / "configs/finetune-gpt2.yaml", {"data.source": "long.txt"})
+    config = load_config("long.txt", {"model.pretrained": shipped.model.pretrained})
     corpus = corpus_for(config, distilgpt2, lambda *progress: None)
     plan = fine_tuning_plan(config, corpus, distilgpt2, "cpu", "fp32")
     recipe = plan.recipe
@@ -191,6 +191,8 @@ def test_the_defaults_for_a_large_model_suit_a_cpu():
     assert recipe.lr <= 2e-4
     assert recipe.steps >= 15
     assert recipe.steps * recipe.batch_size * plan.seq_len * shape.flops_per_token < 5e12
+    longer = fine_tuning_plan(shipped, corpus, distilgpt2, "cpu", "fp32")
+    assert (longer.recipe.batch_size, longer.recipe.micro_batch_size, longer.seq_len) == (2, 2, 512)
 
 
 @pytest.mark.parametrize("offset", [60, 0], ids=["a constant direction", "none"])

@@ -58,5 +58,7 @@ def fine_tuning_plan(
 def _seq_len(corpus: Corpus, context: int, tokens_seen: float) -> int:
     if corpus.train.records:
         return min(sizing.record_seq_len(corpus.train), context)
-    power_of_two = 2 ** round(math.log2(math.sqrt(tokens_seen)))
+    # Longer rows keep the far positions in practice, but a short run needs its steps more.
+    length = min(3 * math.sqrt(tokens_seen), 1.6 * math.sqrt(len(corpus.train.ids)))
+    power_of_two = 2 ** round(math.log2(length))
     return int(min(max(power_of_two, MIN_SEQ_LEN), context))
