@@ -126,17 +126,18 @@ def evaluate(
         reading = loading.load_config({"data.source": list(data), **inherited}, overrides).data
         text_model = _load(target, device)
         tokens = preparation.read_for_scoring(reading, text_model.tokenizer)
+        corpus = _corpus_of(target)
     elif overrides:
         raise UsageError("--set says how to read --data, so give that too.")
-    elif held_out := run.sound_corpus().val if run else None:
-        text_model, tokens = _load(target, device), held_out
+    elif run and (corpus := run.sound_corpus()).val:
+        text_model, tokens = _load(target, device), corpus.val
     else:
         name = "The run" if model is None else Path(model)
         raise UsageError(f"{name} has no held-out text of its own. Give some with --data.")
 
     from tinygen.analysis.compression import beside_bzip2
 
-    return beside_bzip2(text_model, tokens, _corpus_of(target))
+    return beside_bzip2(text_model, tokens, corpus)
 
 
 def check(model: Location | None = None, device: Device | None = None) -> list["Finding"]:
@@ -203,7 +204,7 @@ def export(
     if format == "gguf":
         catalogue.read_best(target, lambda source: export_gguf(source, path, dtype))
     else:
-        hub_name = target.hub_name if isinstance(target, catalogue.Foreign) else None
+        hub_name = catalogue.hub_name_of(target)
         catalogue.read_best(target, lambda source: export_hugging_face(source, path, hub_name))
     return path
 

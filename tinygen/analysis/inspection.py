@@ -10,19 +10,21 @@ from tinygen.analysis.copying import Copied, TrainingText, total_share
 from tinygen.analysis.surprise import Surprise, surprises
 from tinygen.analysis.verdict import Standing, Verdict, judge
 from tinygen.config.schema import Device, Sampling
-from tinygen.corpus.prepared import Corpus
+from tinygen.corpus.tokenizer import Tokenizer
+from tinygen.corpus.tokens import Tokens
 from tinygen.inference.checks import Finding, check
 from tinygen.inference.text_model import Sample, TextModel
 from tinygen.model.devices import precisions_to_check
 from tinygen.storage import catalogue
 from tinygen.storage.metrics import Row
+from tinygen.storage.model_folder import SAMPLE_TOKENS
 from tinygen.storage.run import Run
 
 HELD_OUT_TOKENS = 2000
 SURPRISE_TOKENS = 500
 ATTENTION_TOKENS = 20
 TEXT_SAMPLES, RECORD_SAMPLES = 8, 64
-SAMPLE_TOKENS, MUSIC_TOKENS = 200, 1000
+MUSIC_TOKENS = 1000
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ def inspect(run: Run, device: Device) -> Inspection:
         steps=run.config.train.steps or 0,
         epochs=epochs,
         scores=scores if corpus.val else None,
-        schedule_start=(latest.step if latest.finished else latest.schedule_start) if latest else 0,
+        schedule_start=latest.next_schedule_start if latest else 0,
         pretrained_score=before.val_loss if before else None,
         diverged_at=run.info.diverged_at,
     )
@@ -88,18 +90,15 @@ def _look_inside(run: Run, device: Device) -> Inside:
         check(model.decoder, text, precisions_to_check(run.config.train.precision, device)),
         samples,
         training_text.find(samples),
-        total_share(training_text.find(_held_out_as_samples(corpus))) if corpus.val else 0,
+        total_share(training_text.find(_as_samples(text, tokenizer))) if corpus.val else 0,
         surprises(model, corpus.val, SURPRISE_TOKENS) if corpus.val else [],
         attention_to(model, opening[:length].tolist() or [tokenizer.separator]),
         compress_primed(text, corpus) or compress(text, tokenizer) if corpus.val else None,
     )
 
 
-def _held_out_as_samples(corpus: Corpus) -> list[Sample]:
+def _as_samples(val: Tokens, tokenizer: Tokenizer) -> list[Sample]:
     """Formulaic text repeats itself, and so would a model of it that had memorised nothing."""
-    val = corpus.val or corpus.train
     spans = pairwise(val.bounds[: RECORD_SAMPLES + 1].tolist())
-    texts = (
-        corpus.tokenizer.decode(val.ids[a + 1 : b][:HELD_OUT_TOKENS].tolist()) for a, b in spans
-    )
+    texts = (tokenizer.decode(val.ids[a + 1 : b][:HELD_OUT_TOKENS].tolist()) for a, b in spans)
     return [Sample("", text, "end") for text in texts]

@@ -37,7 +37,7 @@ def attention(
         files.refuse_existing(out)
         if out.suffix.lower() not in PICTURE_SUFFIXES:
             raise UsageError(f"--out {out} should end in {' or '.join(PICTURE_SUFFIXES)}.")
-    seen = api.attention(model, prompt, None if device == "auto" else device)
+    seen = api.attention(model, prompt, options.chosen(device))
     seen.require_head(layer, head)
     weights = seen.weights[layer - 1, head - 1].tolist()
     if as_json:

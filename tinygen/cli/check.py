@@ -40,7 +40,7 @@ def check(
     if demo:
         _demonstrate(as_json)
         return
-    findings = api.check(model, None if device == "auto" else device)
+    findings = api.check(model, options.chosen(device))
     passed = all(finding.passed for finding in findings)
     if as_json:
         console.write_json({"passed": passed, "checks": [each._asdict() for each in findings]})

@@ -29,8 +29,7 @@ def evaluate(
     from tinygen.config.loading import parse_assignments
 
     overrides = parse_assignments(assignments or ())
-    chosen = None if device == "auto" else device
-    score, bzip2, primed = api.evaluate(model, data or (), overrides, chosen)
+    score, bzip2, primed = api.evaluate(model, data or (), overrides, options.chosen(device))
     if as_json:
         rivals = {"bzip2": bzip2._asdict(), "primed_bzip2": primed and primed._asdict()}
         console.write_json(asdict(score) | {"perplexity": score.perplexity} | rivals)

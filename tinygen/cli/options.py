@@ -31,3 +31,7 @@ StopAt = Annotated[
 ]
 Device = Annotated[Literal["auto", "cpu", "cuda", "mps"], typer.Option(help="Where to compute.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def chosen(device: Device) -> Literal["cpu", "cuda", "mps"] | None:
+    return None if device == "auto" else device

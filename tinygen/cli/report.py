@@ -28,7 +28,7 @@ def report(
     """
     from tinygen import api
 
-    inspections = api.report(runs or (), out, None if device == "auto" else device)
+    inspections = api.report(runs or (), out, options.chosen(device))
     if as_json:
         verdicts = [{"run": str(each.run.path)} | each.verdict._asdict() for each in inspections]
         console.write_json({"out": str(out), "verdicts": verdicts})

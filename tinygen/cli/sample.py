@@ -99,7 +99,7 @@ def sample(
     if prompt_file is not None:
         from_file = read_opening(Path(prompt_file)) if is_opening else _read_prompt(prompt_file)
 
-    text_model, training_text = api.load_with_text(model, None if device == "auto" else device)
+    text_model, training_text = api.load_with_text(model, options.chosen(device))
     if novel and not training_text:
         raise UsageError("--novel needs the training text, from a run's tokens/. Name a whole run.")
     if text_model.tokenizer.music:

@@ -133,6 +133,10 @@ def _sound_checkpoints(model: Run | Checkpoint) -> Iterator[Checkpoint]:
             log.warning(f"{checkpoint.path} is damaged: {damage}. Taking another checkpoint.")
 
 
+def hub_name_of(model: Model) -> str | None:
+    return model.hub_name if isinstance(model, Foreign) else None
+
+
 def run_of(model: Model) -> Run | None:
     if isinstance(model, Foreign):
         return None

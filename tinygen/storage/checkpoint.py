@@ -35,6 +35,11 @@ class Manifest(BaseModel):
     def finished(self) -> bool:
         return self.step == self.schedule_end
 
+    @property
+    def next_schedule_start(self) -> int:
+        """An unfinished schedule goes on. A finished one gets a successor."""
+        return self.step if self.finished else self.schedule_start
+
 
 @dataclass(frozen=True)
 class Checkpoint:

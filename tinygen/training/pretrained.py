@@ -50,7 +50,7 @@ def named_by(config: Config) -> Pretrained | None:
             f"There is no model at {config.model.pretrained} (model.pretrained). Name a run, a "
             "checkpoint, a Hugging Face folder or hf:OWNER/NAME."
         ) from None
-    hub_name = model.hub_name if isinstance(model, catalogue.Foreign) else None
+    hub_name = catalogue.hub_name_of(model)
     pretrained = catalogue.read_best(model, lambda folder: Pretrained.read(folder, hub_name))
     _refuse_other_shape(config, pretrained.shape)
     return pretrained

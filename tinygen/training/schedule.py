@@ -14,9 +14,7 @@ class Schedule:
 
     @classmethod
     def after(cls, saved: Manifest | None, recipe: Recipe) -> "Schedule":
-        """An unfinished schedule goes on to the recipe's end. A finished one gets a successor."""
-        start = 0 if saved is None else saved.step if saved.finished else saved.schedule_start
-        return cls(start, recipe.steps, recipe.warmup_steps)
+        return cls(saved.next_schedule_start if saved else 0, recipe.steps, recipe.warmup_steps)
 
     def factor(self, step: int) -> float:
         """The share of the peak rate for the update that follows `step` others. Never zero."""
