@@ -8,6 +8,7 @@ import pytest
 from helpers import ROOT, prose
 
 import tinygen
+from tinygen.storage.checkpoint import FORMAT_VERSION
 
 
 @pytest.fixture
@@ -55,3 +56,18 @@ def test_a_version_2_run_with_copy_heads_samples_resumes_and_is_fine_tuned(folde
     (folder / "more.txt").write_text(prose(50))
     tuned = tinygen.train("more.txt", {"model.pretrained": old / "step-000100", "train.steps": 2})
     assert tuned.pretrained_scores.val_bits_per_byte < 0.5
+
+
+def test_a_version_3_run_that_fine_tunes_on_records_samples_and_resumes(folder):
+    old = shutil.copytree(ROOT / "tests/fixtures/format-3", folder / "checkpoints/sequel")
+    text = tinygen.load(old).generate("this is a", temperature=0, max_tokens=16)
+    assert text == " heavy garden that forgets"
+    run = tinygen.resume(old)
+    losses = [row.loss for row in run.metrics]
+    assert losses[100:103] == pytest.approx([0.57578, 0.54022, 0.51919], abs=1e-4)
+    assert run.val_bits_per_byte == pytest.approx(0.30073, abs=1e-3)
+    assert run.pretrained_scores.val_bits_per_byte == pytest.approx(1.35673, abs=1e-5)
+
+
+def test_the_current_format_has_a_fixture():
+    assert (ROOT / f"tests/fixtures/format-{FORMAT_VERSION}/run.json").exists()
