@@ -15,7 +15,7 @@ import processes
 from kneser_ney import KneserNey
 
 from tinygen.corpus.events import to_events, to_notes
-from tinygen.corpus.midi import midi_bytes, read_piece
+from tinygen.corpus.readers.midi import midi_bytes, read_piece
 from tinygen.corpus.tokens import Tokens
 
 DRUM_CHANNEL = 9

@@ -13,7 +13,7 @@ from tinygen.config.loading import load_config, nest
 from tinygen.corpus.preparation import prepare
 from tinygen.model.decoder import Decoder
 from tinygen.model.shape import Shape
-from tinygen.training.sizing import make_plan
+from tinygen.planning.sizing import make_plan
 
 ROOT = Path(__file__).parent.parent
 INPUTS = ROOT / "tests" / "inputs"

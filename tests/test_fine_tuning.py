@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM
 import tinygen
 from tinygen.config.loading import load_config
 from tinygen.model.shape import Shape
+from tinygen.planning.fine_tuning import fine_tuning_plan
+from tinygen.planning.pretrained import Pretrained, corpus_for
 from tinygen.storage.model_folder import SampleRules
 from tinygen.storage.run import Run
-from tinygen.training.fine_tuning import fine_tuning_plan
-from tinygen.training.pretrained import Pretrained, corpus_for
 
 SHORT = {"model.pretrained": "base", "train.steps": 30, "train.device": "cpu"}
 

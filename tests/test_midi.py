@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from midi_files import heard, note, off, on, pedal, tempo, tune, write
 
-from tinygen.corpus import midi
 from tinygen.corpus.events import EVENTS, Note, in_any_key, to_events, to_notes, transposed
-from tinygen.corpus.midi import UnusableMidiError, midi_bytes, read_piece
+from tinygen.corpus.readers import midi
+from tinygen.corpus.readers.midi import UnusableMidiError, midi_bytes, read_piece
 
 
 def events_of(*tracks, **options):

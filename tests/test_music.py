@@ -168,7 +168,7 @@ def test_a_piano_roll(music_run, cli):
 def test_without_the_extra_the_error_gives_the_command(music_run, cli, monkeypatch):
     write("a.mid", tune(0))
     monkeypatch.setitem(sys.modules, "symusic", None)
-    monkeypatch.delitem(sys.modules, "tinygen.corpus.midi")
+    monkeypatch.delitem(sys.modules, "tinygen.corpus.readers.midi")
     for command in (("train", "a.mid"), ("sample", music_run.path, "--out=b.mid")):
         assert "pip install '.[music]'" in cli(*command, code=1).err
 

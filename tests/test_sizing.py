@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 from tinygen.config.loading import load_config
 from tinygen.corpus.tokens import Tokens
+from tinygen.launching import timing
 from tinygen.model import devices
-from tinygen.training import sizing, timing
+from tinygen.planning import sizing
 from tinygen.training.state import TrainState
 from tinygen.training.world import World
 

@@ -25,11 +25,11 @@ from tinygen.config.loading import load_config, settings_of
 from tinygen.corpus.batches import PADDING
 from tinygen.errors import TinygenError
 from tinygen.model import devices
+from tinygen.planning.sizing import make_plan
 from tinygen.storage.run import Run
 from tinygen.training import state
 from tinygen.training.objective import Objective
 from tinygen.training.optimizer import Optimizer
-from tinygen.training.sizing import make_plan
 from tinygen.training.world import World
 
 

@@ -14,9 +14,9 @@ from tinygen.corpus import file_types, preparation
 from tinygen.corpus.prepared import Corpus
 from tinygen.corpus.progress import Progress, silent
 from tinygen.errors import UsageError
+from tinygen.planning import pretrained
 from tinygen.storage import catalogue, destination
 from tinygen.storage.run import Run
-from tinygen.training import pretrained
 from tinygen.training.watcher import Watcher
 
 if TYPE_CHECKING:
@@ -47,10 +47,10 @@ def train(
     watching = watcher or Watcher()
     folder = None if out is None else Path(out)
 
-    from tinygen.training.launch import launch
-    from tinygen.training.plan import run_name
-    from tinygen.training.resuming import reopened_run
-    from tinygen.training.starting import new_run
+    from tinygen.launching.launch import launch
+    from tinygen.launching.resuming import reopened_run
+    from tinygen.launching.starting import new_run
+    from tinygen.planning.plan import run_name
 
     def open_run(world: "World") -> AbstractContextManager[Run]:
         if resume:
@@ -80,8 +80,8 @@ def resume(
         )
     written = loading.checked_overrides(overrides or {})
 
-    from tinygen.training.launch import launch
-    from tinygen.training.resuming import reopened_run
+    from tinygen.launching.launch import launch
+    from tinygen.launching.resuming import reopened_run
 
     return launch(
         lambda world: reopened_run(target, written, world.size), stop_at, watcher or Watcher()

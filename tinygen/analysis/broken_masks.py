@@ -19,8 +19,8 @@ from tinygen.inference.scoring import summed_loss, tensors_of
 from tinygen.inference.text_model import TextModel
 from tinygen.model.attention import CausalSelfAttention
 from tinygen.model.decoder import Block, Decoder
-from tinygen.training.plan import Plan
-from tinygen.training.sizing import make_plan
+from tinygen.planning.plan import Plan
+from tinygen.planning.sizing import make_plan
 from tinygen.training.state import TrainState
 from tinygen.training.world import World
 

@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
+from tinygen.planning.plan import WHOLE_ROWS_EVERY
 from tinygen.storage.checkpoint import Manifest
 from tinygen.storage.metrics import Row
-from tinygen.training.plan import WHOLE_ROWS_EVERY
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444")
 POINTS = 150  # steps are averaged down to this many

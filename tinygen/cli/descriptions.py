@@ -12,7 +12,7 @@ from tinygen.storage.metrics import Row
 from tinygen.storage.run import Run
 
 if TYPE_CHECKING:
-    from tinygen.training.plan import Plan
+    from tinygen.planning.plan import Plan
 
 
 def describe_corpus(corpus: Corpus) -> list[str]:

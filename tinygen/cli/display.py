@@ -16,7 +16,7 @@ from tinygen.storage.run import Run
 from tinygen.training.watcher import Watcher
 
 if TYPE_CHECKING:
-    from tinygen.training.plan import Plan
+    from tinygen.planning.plan import Plan
 
 SECONDS_BETWEEN_LINES = 10
 STEPS_BEFORE_ESTIMATE = 5

@@ -29,7 +29,7 @@ def advise_on(out: Path | None, as_json: bool) -> None:
 
 
 def read_opening(path: Path) -> str:
-    from tinygen.corpus.midi import UnusableMidiError, read_piece
+    from tinygen.corpus.readers.midi import UnusableMidiError, read_piece
 
     try:
         piece = read_piece(path)
@@ -65,6 +65,6 @@ def _write(notes: list[Note], opening_ms: float, path: Path) -> None:
 
             piano_roll(notes, opening_ms).savefig(draft, format="png", dpi=120)
         else:
-            from tinygen.corpus.midi import midi_bytes
+            from tinygen.corpus.readers.midi import midi_bytes
 
             draft.write_bytes(midi_bytes(notes))

@@ -33,15 +33,15 @@ PAPERWORK = re.compile("(?i)readme|licen[cs]e|copying|notice")
 
 
 @dataclass(frozen=True)
-class TextFile:
+class SourceFile:
     path: Path
     format: Format
 
 
 @dataclass(frozen=True)
 class Sources:
-    train: list[TextFile]
-    val: list[TextFile]
+    train: list[SourceFile]
+    val: list[SourceFile]
     skipped: list[Path]
 
     @property
@@ -107,7 +107,7 @@ class _Finder:
         self.progress = progress
         self.skipped: dict[Path, None] = {}  # an ordered set
 
-    def find(self, sources: Sequence[str], key: str, sha256: str | None) -> list[TextFile]:
+    def find(self, sources: Sequence[str], key: str, sha256: str | None) -> list[SourceFile]:
         paths: list[Path] = []
         barren = []
         for source in sources:
@@ -123,7 +123,7 @@ class _Finder:
             )
         self.skipped |= dict.fromkeys(barren)
         return [
-            TextFile(path, self.data.format or _format_of(path)) for path in dict.fromkeys(paths)
+            SourceFile(path, self.data.format or _format_of(path)) for path in dict.fromkeys(paths)
         ]
 
     def _expand(self, source: str, key: str, sha256: str | None) -> list[Path]:
@@ -218,7 +218,7 @@ def _format_of(path: Path) -> Format:
     return FORMAT_BY_SUFFIX.get(Path(path.name.lower().removesuffix(".gz")).suffix, "text")
 
 
-def _refuse_mixture(found: list[TextFile]) -> None:
+def _refuse_mixture(found: list[SourceFile]) -> None:
     examples = {file.format == "midi": file.path for file in reversed(found)}
     if len(examples) > 1:
         raise UsageError(

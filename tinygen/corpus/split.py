@@ -7,9 +7,9 @@ from itertools import chain
 from tinygen.config.schema import DataConfig
 from tinygen.corpus.chunks import CHUNK_CHARS, Chunk, chunks_of, last_safe_cut
 from tinygen.corpus.events import transposed
-from tinygen.corpus.records import read_records
+from tinygen.corpus.readers.records import read_records
+from tinygen.corpus.readers.text_files import read_blocks
 from tinygen.corpus.survey import Measured, Survey
-from tinygen.corpus.text_files import read_blocks
 
 MAX_HELD_OUT_BYTES = 250_000  # enough for a steady score, and a second or two to compute
 MIN_HELD_OUT_BYTES = 32  # less would pick the best checkpoint by chance

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from tinygen import phrases
 from tinygen.config.schema import DataConfig
 from tinygen.corpus import events
-from tinygen.corpus.hints import format_hint
 from tinygen.corpus.progress import Progress
-from tinygen.corpus.records import read_records
-from tinygen.corpus.sources import Sources, TextFile
-from tinygen.corpus.text_files import read_blocks
+from tinygen.corpus.readers.hints import format_hint
+from tinygen.corpus.readers.records import read_records
+from tinygen.corpus.readers.text_files import read_blocks
+from tinygen.corpus.sources import SourceFile, Sources
 from tinygen.errors import TinygenError
 
 PROGRESS_BYTES = 1 << 20
@@ -19,7 +19,7 @@ PROGRESS_BYTES = 1 << 20
 
 @dataclass
 class Measured:
-    file: TextFile
+    file: SourceFile
     chars: int = 0
     bytes: int = 0
     documents: int = 0
@@ -77,7 +77,7 @@ class _Surveyor:
         self.unusable: list[str] = []
         self.copies = self.empty_rows = self.drum_tracks = self.bytes_read = 0
 
-    def distinct(self, found: list[TextFile]) -> list[Measured]:
+    def distinct(self, found: list[SourceFile]) -> list[Measured]:
         kept = []
         for measured in map(self._measure, found):
             if measured.fingerprint in self.fingerprints:
@@ -87,7 +87,7 @@ class _Surveyor:
                 kept.append(measured)
         return kept
 
-    def _measure(self, file: TextFile) -> Measured:
+    def _measure(self, file: SourceFile) -> Measured:
         measured, digest, reported = Measured(file), hashlib.sha256(), 0
         is_text = file.format == "text"
         for text in self._texts(file):
@@ -106,13 +106,13 @@ class _Surveyor:
         measured.fingerprint = digest.hexdigest()
         return measured
 
-    def _texts(self, file: TextFile) -> Iterator[str]:
+    def _texts(self, file: SourceFile) -> Iterator[str]:
         if file.format == "text":
             return read_blocks(file.path, self.data.encoding)
         return self._piece(file) if file.format == "midi" else self._records(file)
 
-    def _piece(self, file: TextFile) -> Iterator[str]:
-        from tinygen.corpus.midi import UnusableMidiError, read_piece
+    def _piece(self, file: SourceFile) -> Iterator[str]:
+        from tinygen.corpus.readers.midi import UnusableMidiError, read_piece
 
         try:
             piece = read_piece(file.path)
@@ -122,7 +122,7 @@ class _Surveyor:
             self.drum_tracks += piece.drum_tracks
             yield events.to_events(piece.notes)
 
-    def _records(self, file: TextFile) -> Iterator[str]:
+    def _records(self, file: SourceFile) -> Iterator[str]:
         for record in read_records(file, self.data, self.notes.append):
             if record.strip():
                 yield record

@@ -1,1 +1,1 @@
-"""Sizing a run, one update, the loop around it, and the processes that share it."""
+"""One update, the loop around it, and the processes that share it."""

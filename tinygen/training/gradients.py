@@ -11,9 +11,9 @@ from tinygen.corpus.batches import IGNORED, Batch
 from tinygen.inference.scoring import tensors_of
 from tinygen.model.decoder import Decoder
 from tinygen.model.devices import computing_in
-from tinygen.training.induction import InductionCircuit
+from tinygen.model.induction import InductionCircuit
+from tinygen.planning.plan import Plan
 from tinygen.training.objective import Objective
-from tinygen.training.plan import Plan
 from tinygen.training.world import World
 
 MAX_GRADIENT_NORM = 1.0

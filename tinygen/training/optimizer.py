@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tinygen.model.decoder import Decoder
-from tinygen.training.plan import Recipe
+from tinygen.planning.plan import Recipe
 
 Weights = dict[str, torch.nn.Parameter]
 

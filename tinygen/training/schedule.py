@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from tinygen.planning.plan import Recipe
 from tinygen.storage.checkpoint import Manifest
-from tinygen.training.plan import Recipe
 
 
 @dataclass(frozen=True)

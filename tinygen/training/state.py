@@ -14,15 +14,15 @@ from tinygen.inference.leaks import find_leak
 from tinygen.inference.scoring import summed_loss
 from tinygen.model.decoder import Decoder
 from tinygen.model.devices import precisions_to_check, send
+from tinygen.model.induction import InductionCircuit
+from tinygen.planning.plan import Plan
 from tinygen.storage import hugging_face
 from tinygen.storage.checkpoint import STATE_FOLDER, Checkpoint
 from tinygen.storage.weights import read_decoder
 from tinygen.training.bigrams import start_from_bigrams
 from tinygen.training.frequencies import match_frequencies
 from tinygen.training.gradients import Gradients
-from tinygen.training.induction import InductionCircuit
 from tinygen.training.optimizer import Optimizer
-from tinygen.training.plan import Plan
 from tinygen.training.schedule import Schedule
 from tinygen.training.world import World
 

@@ -12,7 +12,7 @@ from tinygen.config.schema import Device, Precision
 from tinygen.errors import TinygenError, UsageError
 from tinygen.model.attention import MAX_BANDED_KEYS
 from tinygen.model.shape import Shape
-from tinygen.training.plan import Plan
+from tinygen.planning.plan import Plan
 
 FLOAT_BYTES = 4
 COPIES_OF_WEIGHTS = 9  # the weights, their gradients, optimizer state, and a checkpoint on its way

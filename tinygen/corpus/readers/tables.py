@@ -7,8 +7,8 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 
 from tinygen import phrases
-from tinygen.corpus import fields
-from tinygen.corpus.text_files import MAX_RECORD_CHARS, read_lines
+from tinygen.corpus.readers import fields
+from tinygen.corpus.readers.text_files import MAX_RECORD_CHARS, read_lines
 from tinygen.errors import TinygenError
 
 DELIMITERS = ",;\t|"

@@ -11,9 +11,9 @@ from tinygen.corpus.sources import corpus_name
 from tinygen.corpus.split import MANY_FILES
 from tinygen.inference.scoring import Score
 from tinygen.model.shape import Shape
+from tinygen.planning.pretrained import Pretrained
 from tinygen.storage.checkpoint import Manifest
 from tinygen.storage.model_folder import SAMPLE_TOKENS, SampleRules
-from tinygen.training.pretrained import Pretrained
 
 SHORT_WINDOWS_PER_ROW = 4
 WHOLE_ROWS_EVERY = 4

@@ -1,39 +1,22 @@
-"""Reads a file as records: lines, a table's column, a field of JSON Lines, or a piece of music."""
+"""One field of a JSON Lines file."""
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-from tinygen.config.schema import DataConfig
-from tinygen.corpus import fields
-from tinygen.corpus.events import to_events
-from tinygen.corpus.sources import TextFile
-from tinygen.corpus.tables import read_column
-from tinygen.corpus.text_files import read_lines
+from tinygen.corpus.readers import fields
+from tinygen.corpus.readers.text_files import read_lines
 from tinygen.errors import TinygenError
 
 HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
-def read_records(file: TextFile, data: DataConfig, note: Callable[[str], None]) -> Iterator[str]:
-    """One text a row. Blank ones are included, so that the caller can count them."""
-    if file.format == "csv":
-        return read_column(file.path, data.encoding, data.field, note)
-    if file.format == "jsonl":
-        return _read_json_lines(file.path, data)
-    if file.format == "midi":
-        from tinygen.corpus.midi import read_piece
-
-        return iter([to_events(read_piece(file.path).notes)])
-    return read_lines(file.path, data.encoding)
-
-
-def _read_json_lines(path: Path, data: DataConfig) -> Iterator[str]:
+def read_field(path: Path, encoding: str, field: str) -> Iterator[str]:
     # Numbers stay as they were written, as they do in a table.
     decode = json.JSONDecoder(parse_int=str, parse_float=str).decode
     key = None
-    for number, line in enumerate(read_lines(path, data.encoding), 1):
+    for number, line in enumerate(read_lines(path, encoding), 1):
         where = f"{path}, line {number}"
         try:
             value = decode(line) if line.strip() else None
@@ -45,7 +28,7 @@ def _read_json_lines(path: Path, data: DataConfig) -> Iterator[str]:
             ) from None
         if isinstance(value, dict):
             if value and key not in value:
-                key = _choose_key(list(value), key, data.field, where)
+                key = _choose_key(list(value), key, field, where)
             value = value.get(key)
         yield _as_text(value, where)
 

@@ -6,8 +6,8 @@ import time
 from collections import defaultdict
 from dataclasses import replace
 
-from tinygen.training import memory
-from tinygen.training.plan import WHOLE_ROWS_EVERY, Plan
+from tinygen.planning import memory
+from tinygen.planning.plan import WHOLE_ROWS_EVERY, Plan
 from tinygen.training.state import TrainState
 from tinygen.training.world import World
 

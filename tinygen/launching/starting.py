@@ -9,18 +9,15 @@ from pathlib import Path
 from tinygen import files
 from tinygen.config.loading import settings_of
 from tinygen.config.schema import Config
-from tinygen.corpus.prepared import Corpus
 from tinygen.corpus.progress import Progress
-from tinygen.model.devices import pick_device, pick_precision
+from tinygen.launching.step_zero import StepZero
+from tinygen.launching.timing import steps_until
+from tinygen.model.devices import pick_device
+from tinygen.planning import pretrained
+from tinygen.planning.plan import run_name
+from tinygen.planning.planner import plan_for_this_machine
 from tinygen.storage import catalogue
 from tinygen.storage.run import Run
-from tinygen.training import memory, pretrained
-from tinygen.training.fine_tuning import fine_tuning_plan
-from tinygen.training.plan import Plan, run_name
-from tinygen.training.pretrained import Pretrained
-from tinygen.training.sizing import make_plan
-from tinygen.training.step_zero import StepZero
-from tinygen.training.timing import steps_until
 from tinygen.training.world import World
 
 log = logging.getLogger(__name__)
@@ -52,17 +49,6 @@ def new_run(config: Config, out: Path | None, world: World, progress: Progress) 
             del step_zero  # or this frame would hold its weights all through training
         run.record(resolved, settings_of(config, written_only=True), world.size)
         yield run
-
-
-def plan_for_this_machine(config: Config, corpus: Corpus, base: Pretrained | None) -> Plan:
-    device = pick_device(config.train.device)
-    precision = pick_precision(config.train.precision, device)
-    if base:
-        plan = fine_tuning_plan(config, corpus, base, device, precision)
-    else:
-        plan = make_plan(config, corpus, device, precision)
-    memory.refuse_if_too_big(plan)
-    return plan
 
 
 def _mention_unfinished(name: str) -> None:

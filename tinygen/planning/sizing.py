@@ -22,10 +22,10 @@ from tinygen.config.schema import (
 from tinygen.corpus.prepared import Corpus
 from tinygen.corpus.tokens import Tokens
 from tinygen.errors import UsageError
+from tinygen.model.induction import MIN_CODE_SIZE, code_size
 from tinygen.model.shape import MLP_RATIO, Shape
-from tinygen.training import memory
-from tinygen.training.induction import MIN_CODE_SIZE, code_size
-from tinygen.training.plan import Plan, Recipe
+from tinygen.planning import memory
+from tinygen.planning.plan import Plan, Recipe
 
 T = TypeVar("T")
 

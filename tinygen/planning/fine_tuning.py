@@ -6,9 +6,9 @@ from dataclasses import replace
 from tinygen.config.loading import settings_of, validate
 from tinygen.config.schema import Config, Device, Precision
 from tinygen.corpus.prepared import Corpus
-from tinygen.training import sizing
-from tinygen.training.plan import Plan
-from tinygen.training.pretrained import Pretrained
+from tinygen.planning import sizing
+from tinygen.planning.plan import Plan
+from tinygen.planning.pretrained import Pretrained
 
 MIN_SEQ_LEN = 256
 RATE_TIMES_WIDTH = 0.115

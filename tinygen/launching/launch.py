@@ -10,11 +10,11 @@ import torch
 from tinygen import phrases
 from tinygen.errors import TinygenError
 from tinygen.model.devices import cpu_has_bf16
+from tinygen.planning import memory, pretrained
+from tinygen.planning.plan import Plan
+from tinygen.planning.planner import plan_for_this_machine
 from tinygen.storage.run import Run
-from tinygen.training import memory, pretrained
 from tinygen.training.loop import train_until
-from tinygen.training.plan import Plan
-from tinygen.training.starting import plan_for_this_machine
 from tinygen.training.state import DivergedError, TrainState
 from tinygen.training.watcher import Watcher
 from tinygen.training.world import World

@@ -15,7 +15,7 @@ from tinygen.errors import TinygenError
 try:
     import symusic
 
-    from tinygen.corpus.midi_repair import needs_repair, repaired
+    from tinygen.corpus.readers.midi_repair import needs_repair, repaired
 except ImportError:
     raise TinygenError(
         "MIDI needs tinygen's music extra. In tinygen's folder, run: pip install '.[music]' "

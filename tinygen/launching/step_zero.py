@@ -7,12 +7,12 @@ import logging
 import time
 
 from tinygen.inference.scoring import score_of, total_nats
+from tinygen.planning.plan import Plan
+from tinygen.planning.pretrained import Pretrained
 from tinygen.storage import hugging_face
 from tinygen.storage.checkpoint import Checkpoint
 from tinygen.storage.run import Run
 from tinygen.storage.weights import read_decoder
-from tinygen.training.plan import Plan
-from tinygen.training.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
 

@@ -11,12 +11,13 @@ from tinygen import files, phrases
 from tinygen.config.loading import Settings, settings_of, validate
 from tinygen.config.schema import Config
 from tinygen.errors import UsageError
+from tinygen.launching import changes
+from tinygen.planning import pretrained
+from tinygen.planning.plan import run_name
+from tinygen.planning.planner import plan_for_this_machine
 from tinygen.storage import catalogue
 from tinygen.storage.checkpoint import Checkpoint, Manifest
 from tinygen.storage.run import Run, step_of
-from tinygen.training import changes, pretrained
-from tinygen.training.plan import run_name
-from tinygen.training.starting import plan_for_this_machine
 
 log = logging.getLogger(__name__)
 

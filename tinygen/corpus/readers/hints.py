@@ -2,7 +2,7 @@
 
 import re
 
-from tinygen.corpus.tables import is_table
+from tinygen.corpus.readers.tables import is_table
 
 
 def format_hint(start: str) -> str | None:
