@@ -12,7 +12,7 @@ from tinygen import files
 from tinygen.errors import TinygenError
 from tinygen.storage import hugging_face
 from tinygen.storage.run import Run
-from tinygen.training import loop
+from tinygen.training import recorder
 from tinygen.training.watcher import Watcher
 
 EVERY_FIVE = {"train.save_every": 5, "train.eval_every": 5, "model.dropout": 0.1}
@@ -187,7 +187,7 @@ def test_pruning_removes_only_what_tinygen_wrote(config):
 
 
 def test_the_clock_forces_a_save(config, monkeypatch):
-    monkeypatch.setattr(loop, "MAX_UNSAVED_SECONDS", 0)
+    monkeypatch.setattr(recorder, "MAX_UNSAVED_SECONDS", 0)
     saved = []
     watcher = Watcher(stepped=lambda row: saved.append(Run(Path("run")).step))
     tinygen.train(config, {"train.steps": 5, "train.save_every": 99}, out="run", watcher=watcher)

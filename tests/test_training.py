@@ -27,7 +27,7 @@ from tinygen.errors import TinygenError
 from tinygen.model import devices
 from tinygen.planning.sizing import make_plan
 from tinygen.storage.run import Run
-from tinygen.training import state
+from tinygen.training import gradients, state
 from tinygen.training.objective import Objective
 from tinygen.training.optimizer import Optimizer
 from tinygen.training.world import World
@@ -267,9 +267,9 @@ def test_half_precision_learns_as_full_does_and_resumes_exactly(config, precisio
 
 
 def test_an_fp16_overflow_lowers_the_scale_and_redoes_the_step(config, monkeypatch):
-    monkeypatch.setattr(state, "FIRST_LOSS_SCALE", 2.0**30)
+    monkeypatch.setattr(gradients, "FIRST_LOSS_SCALE", 2.0**30)
     training = state.TrainState(plan_of(config, train__precision="fp16"), World())
     training.update()
     assert training.step == 1
-    assert 1 < training.loss_scale < 2**30
+    assert 1 < training.gradients.loss_scale < 2**30
     assert all(weight.isfinite().all() for weight in training.decoder.parameters())

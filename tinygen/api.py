@@ -1,8 +1,6 @@
 """One function for each verb. Each checks its settings before it imports torch."""
 
-import logging
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,9 +24,6 @@ if TYPE_CHECKING:
     from tinygen.analysis.inspection import Inspection
     from tinygen.inference.checks import Finding
     from tinygen.inference.text_model import TextModel
-    from tinygen.training.world import World
-
-log = logging.getLogger(__name__)
 
 Overrides = Mapping[str, Any] | None  # by dotted key: {"train.steps": 500}
 
@@ -48,20 +43,13 @@ def train(
     folder = None if out is None else Path(out)
 
     from tinygen.launching.launch import launch
-    from tinygen.launching.resuming import reopened_run
+    from tinygen.launching.resuming import reopened_or_new_run
     from tinygen.launching.starting import new_run
-    from tinygen.planning.plan import run_name
 
-    def open_run(world: "World") -> AbstractContextManager[Run]:
-        if resume:
-            runs = [Run(folder)] if folder else catalogue.list_runs(run_name(checked), strict=True)
-            if runs and runs[0].exists():
-                written = loading.settings_of(checked, written_only=True)
-                return reopened_run(runs[0], written, world.size)
-            log.warning(f"There is no run {folder or run_name(checked)} to resume, so one starts.")
-        return new_run(checked, folder, world, watching.progress)
-
-    return launch(open_run, stop_at, watching)
+    open_run = reopened_or_new_run if resume else new_run
+    return launch(
+        lambda world: open_run(checked, folder, world, watching.progress), stop_at, watching
+    )
 
 
 def resume(
@@ -108,7 +96,7 @@ def load_with_text(
     from tinygen.analysis.copying import TrainingText
 
     target = catalogue.locate(model)
-    corpus = _corpus_of(target)
+    corpus = catalogue.corpus_of(target)
     return _load(target, device), TrainingText(corpus) if corpus else None
 
 
@@ -126,7 +114,7 @@ def evaluate(
         reading = loading.load_config({"data.source": list(data), **inherited}, overrides).data
         text_model = _load(target, device)
         tokens = preparation.read_for_scoring(reading, text_model.tokenizer)
-        corpus = _corpus_of(target)
+        corpus = catalogue.corpus_of(target)
     elif overrides:
         raise UsageError("--set says how to read --data, so give that too.")
     elif run and (corpus := run.sound_corpus()).val:
@@ -143,7 +131,7 @@ def evaluate(
 def check(model: Location | None = None, device: Device | None = None) -> list["Finding"]:
     """In fp32, and in the precision that it was trained in if this device has that."""
     target = catalogue.locate(model)
-    run, corpus = catalogue.run_of(target), _corpus_of(target)
+    run, corpus = catalogue.run_of(target), catalogue.corpus_of(target)
 
     from tinygen.inference import checks
     from tinygen.model.devices import pick_device, precisions_to_check
@@ -211,16 +199,5 @@ def export(
 
 def _load(target: catalogue.Model, device: Device | None) -> "TextModel":
     from tinygen.inference.text_model import TextModel
-    from tinygen.model.devices import pick_device
 
-    chosen = pick_device(device)
-    return catalogue.read_best(target, lambda folder: TextModel.read(folder, chosen))
-
-
-def _corpus_of(target: catalogue.Model) -> Corpus | None:
-    """A model is of use without it, so damage is only a notice."""
-    run = catalogue.run_of(target)
-    if run and (damage := run.corpus.find_damage()):
-        log.warning(f"The tokens of {run.path} are damaged ({damage}), so they go unused.")
-        return None
-    return run.corpus if run else None
+    return TextModel.load(target, device)

@@ -35,16 +35,18 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_folder(folder: Path, contents: Mapping[str, bytes]) -> None:
-    """A new folder appears whole. In one that exists, no file is replaced until all are written."""
+    """A new folder, which appears whole."""
+    with staged(folder) as draft:
+        for name, data in contents.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).write_bytes(data)
+
+
+def write_into(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """Into a folder that exists. No file is replaced until all are written."""
     with ExitStack() as stack:
-        if folder.exists():
-            drafts = {name: stack.enter_context(staged(folder / name)) for name in contents}
-        else:
-            root = stack.enter_context(staged(folder))
-            drafts = {name: root / name for name in contents}
-        for name, draft in drafts.items():
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(contents[name])
+        for name, data in contents.items():
+            stack.enter_context(staged(folder / name)).write_bytes(data)
 
 
 def refuse_existing(out: Path) -> None:

@@ -1,7 +1,6 @@
 """Everything that a report says of one run. It only reads, so training may go on meanwhile."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 
 from tinygen import phrases
 from tinygen.analysis.attention import Attention, attention_to
@@ -15,7 +14,6 @@ from tinygen.corpus.tokens import Tokens
 from tinygen.inference.checks import Finding, check
 from tinygen.inference.text_model import Sample, TextModel
 from tinygen.model.devices import precisions_to_check
-from tinygen.storage import catalogue
 from tinygen.storage.metrics import Row
 from tinygen.storage.model_folder import SAMPLE_TOKENS
 from tinygen.storage.run import Run
@@ -77,7 +75,7 @@ def inspect(run: Run, device: Device) -> Inspection:
 
 
 def _look_inside(run: Run, device: Device) -> Inside:
-    model = catalogue.read_best(run, lambda folder: TextModel.read(folder, device))
+    model = TextModel.load(run, device)
     corpus, tokenizer = run.corpus, model.tokenizer
     count = RECORD_SAMPLES if tokenizer.records and not tokenizer.music else TEXT_SAMPLES
     sampling = Sampling(seed=0, max_tokens=MUSIC_TOKENS if tokenizer.music else SAMPLE_TOKENS)
@@ -99,6 +97,6 @@ def _look_inside(run: Run, device: Device) -> Inside:
 
 def _as_samples(val: Tokens, tokenizer: Tokenizer) -> list[Sample]:
     """Formulaic text repeats itself, and so would a model of it that had memorised nothing."""
-    spans = pairwise(val.bounds[: RECORD_SAMPLES + 1].tolist())
-    texts = (tokenizer.decode(val.ids[a + 1 : b][:HELD_OUT_TOKENS].tolist()) for a, b in spans)
+    documents = map(val.document, range(min(RECORD_SAMPLES, val.documents)))
+    texts = (tokenizer.decode(ids[:HELD_OUT_TOKENS].tolist()) for ids in documents)
     return [Sample("", text, "end") for text in texts]

@@ -64,5 +64,5 @@ def _example(corpus: "Corpus") -> list[str]:
     """The first tokens as text. A token that ends inside a character shows as empty."""
     from tinygen.corpus.tokenizer import TextStream
 
-    stream, end = TextStream(corpus.tokenizer), min(corpus.train.bounds[1], 1 + EXAMPLE_TOKENS)
-    return [stream.add(int(token)) for token in corpus.train.ids[1:end]]
+    stream = TextStream(corpus.tokenizer)
+    return [stream.add(token) for token in corpus.train.document(0)[:EXAMPLE_TOKENS].tolist()]

@@ -184,6 +184,10 @@ class Sampling(Section):
     stop: Texts = ()
     seed: Seed | None = None
 
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature == 0 or self.top_k == 1
+
 
 def default_heads(corpus_format: Format | None) -> int:
     """Several voices at once give attention more to follow than a line of text does."""

@@ -1,5 +1,7 @@
 """BPE dropout: spell some tokens as their two parts, so that no two epochs are quite alike."""
 
+from functools import cached_property
+
 import numpy as np
 
 from tinygen.corpus.batches import IGNORED, Array, Batch
@@ -10,10 +12,15 @@ NO_PART = -1
 
 class BpeDropout:
     def __init__(self, tokenizer: Tokenizer, seed: int) -> None:
-        self.seed = seed
-        self.parts: Array = np.full((tokenizer.vocab_size, 2), NO_PART)
-        for token, pair in tokenizer.merges.items():
-            self.parts[token] = pair
+        self.tokenizer, self.seed = tokenizer, seed
+
+    @cached_property
+    def parts(self) -> Array:
+        """(V, 2): what each token was merged from."""
+        parts = np.full((self.tokenizer.vocab_size, 2), NO_PART)
+        for token, pair in self.tokenizer.merges.items():
+            parts[token] = pair
+        return parts
 
     def __call__(self, batch: Batch, step: int, rate: float) -> Batch:
         """The same text in more tokens. What no longer fits falls off the end of its row."""

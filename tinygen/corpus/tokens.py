@@ -40,6 +40,10 @@ class Tokens:
     def scored_bytes(self) -> int:
         return self.text_bytes + self.records * self.documents
 
+    def document(self, index: int) -> NDArray[Any]:
+        """Its ids, without separators."""
+        return self.ids[self.bounds[index] + 1 : self.bounds[index + 1]]
+
     def lengths(self) -> NDArray[np.int64]:
         """Of documents from all through the corpus, each with its end."""
         stride = self.documents // 1_000_000 + 1

@@ -44,7 +44,7 @@ class Sampler:
             logits[self.owed > 0, self.separator] = -np.inf
             self.owed -= self.owed > 0
         tokens: list[int]
-        if self.sampling.temperature == 0 or self.sampling.top_k == 1:
+        if self.sampling.is_greedy:
             tokens = logits.argmax(axis=1).tolist()
         else:
             totals = odds(logits, self.sampling).cumsum(axis=1)

@@ -3,7 +3,6 @@
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +19,9 @@ from tinygen.inference.prompts import Prompt, encode_checked, prepare_prompt
 from tinygen.inference.sampling import Sampler
 from tinygen.inference.scoring import Score, score_of, total_nats
 from tinygen.model.decoder import Decoder
+from tinygen.model.devices import pick_device
 from tinygen.model.shape import Shape
+from tinygen.storage import catalogue
 from tinygen.storage.hugging_face import read_model
 from tinygen.storage.model_folder import SampleRules
 
@@ -50,9 +51,10 @@ class TextModel:
     rules: SampleRules
 
     @classmethod
-    def read(cls, folder: Path, device: Device) -> "TextModel":
-        decoder, tokenizer, rules = read_model(folder)
-        return cls(decoder.to(device).eval(), tokenizer, rules)
+    def load(cls, model: catalogue.Model, device: Device | None) -> "TextModel":
+        chosen = pick_device(device)
+        decoder, tokenizer, rules = catalogue.read_best(model, read_model)
+        return cls(decoder.to(chosen).eval(), tokenizer, rules)
 
     def generate(self, prompt: str = "", **options: Any) -> str:
         """The continuation alone."""

@@ -14,8 +14,9 @@ from tinygen.planning import memory, pretrained
 from tinygen.planning.plan import Plan
 from tinygen.planning.planner import plan_for_this_machine
 from tinygen.storage.run import Run
+from tinygen.training.guards import DivergedError
 from tinygen.training.loop import train_until
-from tinygen.training.state import DivergedError, TrainState
+from tinygen.training.state import TrainState
 from tinygen.training.watcher import Watcher
 from tinygen.training.world import World
 

@@ -5,19 +5,23 @@ Nothing on disk changes until every reason to refuse has been ruled out.
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 
 from tinygen import files, phrases
 from tinygen.config.loading import Settings, settings_of, validate
 from tinygen.config.schema import Config
+from tinygen.corpus.progress import Progress
 from tinygen.errors import UsageError
 from tinygen.launching import changes
+from tinygen.launching.starting import new_run
 from tinygen.planning import pretrained
 from tinygen.planning.plan import run_name
 from tinygen.planning.planner import plan_for_this_machine
-from tinygen.storage import catalogue
+from tinygen.storage import catalogue, claiming
 from tinygen.storage.checkpoint import Checkpoint, Manifest
 from tinygen.storage.run import Run, step_of
+from tinygen.training.world import World
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +29,17 @@ CHOSEN_AFRESH_TO_EXTEND = (
     *("train.lr", "train.muon_lr", "train.weight_decay", "train.bpe_dropout", "model.dropout"),
     *("train.eval_every", "train.save_every"),
 )
+
+
+def reopened_or_new_run(
+    config: Config, out: Path | None, world: World, progress: Progress
+) -> AbstractContextManager[Run]:
+    """For `train --resume`: `out`, or the newest run of the config's name, if there is one."""
+    runs = [Run(out)] if out else catalogue.list_runs(run_name(config), strict=True)
+    if runs and runs[0].exists():
+        return reopened_run(runs[0], settings_of(config, written_only=True), world.size)
+    log.warning(f"There is no run {out or run_name(config)} to resume, so one starts.")
+    return new_run(config, out, world, progress)
 
 
 @contextmanager
@@ -73,7 +88,7 @@ def _branched(run: Run, start: Checkpoint, taken: Settings, processes: int) -> I
         )
     earlier = (c for c in run.ranked() if step_of(c.path) < saved.step and not c.find_damage(True))
 
-    with catalogue.claim(run_name(config), out=None, parent=run.path.parent) as branch:
+    with claiming.claim(run_name(config), out=None, parent=run.path.parent) as branch:
         log.warning(
             f"Step {saved.step:,} is not the latest of {phrases.path(run.path)}, "
             f"so this branches into {phrases.path(branch.path)}."

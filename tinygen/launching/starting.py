@@ -16,7 +16,7 @@ from tinygen.model.devices import pick_device
 from tinygen.planning import pretrained
 from tinygen.planning.plan import run_name
 from tinygen.planning.planner import plan_for_this_machine
-from tinygen.storage import catalogue
+from tinygen.storage import catalogue, claiming
 from tinygen.storage.run import Run
 from tinygen.training.world import World
 
@@ -29,7 +29,7 @@ def new_run(config: Config, out: Path | None, world: World, progress: Progress) 
     started = time.monotonic()
     pick_device(config.train.device)  # fail before the slow part, not after
     if out:
-        catalogue.refuse_occupied(out)
+        claiming.refuse_occupied(out)
     else:
         _mention_unfinished(run_name(config))
 
@@ -42,7 +42,7 @@ def new_run(config: Config, out: Path | None, world: World, progress: Progress) 
         timed = config.train.model_copy(update={"steps": steps_until(deadline, plan, world)})
         plan = plan_for_this_machine(config.model_copy(update={"train": timed}), plan.corpus, base)
     resolved = plan.config
-    with catalogue.claim(run_name(config), out) as run:
+    with claiming.claim(run_name(config), out) as run:
         files.link_folder(plan.corpus.folder, run.corpus.folder)
         if step_zero:
             step_zero.save(run, plan)

@@ -6,13 +6,14 @@ With it, the run needs nothing outside itself, and the user can see what fine-tu
 import logging
 import time
 
-from tinygen.inference.scoring import score_of, total_nats
 from tinygen.planning.plan import Plan
 from tinygen.planning.pretrained import Pretrained
 from tinygen.storage import hugging_face
 from tinygen.storage.checkpoint import Checkpoint
 from tinygen.storage.run import Run
 from tinygen.storage.weights import read_decoder
+from tinygen.training.validation import held_out_scores
+from tinygen.training.world import World
 
 log = logging.getLogger(__name__)
 
@@ -20,12 +21,12 @@ log = logging.getLogger(__name__)
 class StepZero:
     def __init__(self, plan: Plan, pretrained: Pretrained) -> None:
         self.decoder = read_decoder(pretrained.folder).to(plan.recipe.device).eval()
-        self.score, started = None, time.monotonic()
-        if val := plan.corpus.val:
+        if plan.corpus.val:
             log.info("Scoring the pretrained model on the held-out text.")
-            self.score = score_of(total_nats(self.decoder, val), val, plan.corpus.tokenizer)
+        started = time.monotonic()
+        self.scores = held_out_scores(self.decoder, plan.corpus, World())
         self.seconds = time.monotonic() - started
 
     def save(self, run: Run, plan: Plan) -> None:
         model = hugging_face.model_files(self.decoder, plan.corpus.tokenizer, plan.sample_rules)
-        Checkpoint.write(run.checkpoint_path(0), plan.manifest(0, 0, self.score), model)
+        Checkpoint.write(run.checkpoint_path(0), plan.manifest(0, 0, self.scores), model)

@@ -7,13 +7,12 @@ from collections import defaultdict
 from dataclasses import replace
 
 from tinygen.planning import memory
-from tinygen.planning.plan import WHOLE_ROWS_EVERY, Plan
+from tinygen.planning.plan import SIDE_JOB_SHARE, WHOLE_ROWS_EVERY, Plan
 from tinygen.training.state import TrainState
 from tinygen.training.world import World
 
 TIMING_SHARE = 0.04  # of the minutes asked for
 MAX_TIMING_SECONDS = 15
-SIDE_JOB_SHARE = 0.12  # validating, in fp32, and saving add up to this much to the steps' time
 
 
 def steps_until(deadline: float, plan: Plan, world: World) -> int:

@@ -46,6 +46,11 @@ def cpu_has_bf16() -> bool:
     )
 
 
+def is_eager_on_cpu(x: Tensor) -> bool:
+    """Where our own arithmetic beats torch's. A GPU has fused kernels, and so has the compiler."""
+    return x.is_cpu and not torch.compiler.is_compiling()
+
+
 def send(array: NDArray[np.int64], device: torch.device) -> Tensor:
     """A plain copy to a CUDA device waits for all queued work. One from pinned memory does not."""
     tensor = torch.from_numpy(array)

@@ -5,6 +5,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from tinygen.model.devices import is_eager_on_cpu
+
 
 class RMSNorm(nn.Module):
     """Scale each vector to a root mean square of one, then each channel by a learnt gain.
@@ -20,7 +22,7 @@ class RMSNorm(nn.Module):
         self.eps_tensor = torch.tensor(eps, device="cpu")
 
     def forward(self, x: Tensor) -> Tensor:
-        if not x.is_cpu or torch.compiler.is_compiling():
+        if not is_eager_on_cpu(x):
             return torch.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.eps)
         if not torch.is_grad_enabled():
             return (x * _inverse_rms(x, self.eps_tensor)).mul_(self.weight)

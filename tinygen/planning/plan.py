@@ -9,15 +9,17 @@ from tinygen.config.schema import Config, Device, OptimizerName, Precision
 from tinygen.corpus.prepared import Corpus
 from tinygen.corpus.sources import corpus_name
 from tinygen.corpus.split import MANY_FILES
-from tinygen.inference.scoring import Score
 from tinygen.model.shape import Shape
 from tinygen.planning.pretrained import Pretrained
 from tinygen.storage.checkpoint import Manifest
+from tinygen.storage.metrics import Scores
 from tinygen.storage.model_folder import SAMPLE_TOKENS, SampleRules
 
 SHORT_WINDOWS_PER_ROW = 4
 WHOLE_ROWS_EVERY = 4
 MAX_RECORD_SAMPLE_TOKENS = 8192
+SIDE_JOB_SHARE = 0.12  # validating, in fp32, and saving add up to this much to the steps' time
+HARMLESS_EPOCHS = 4  # up to here, repeated text is about as good as new
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class Plan:
         tokens = self.recipe.steps * self.recipe.batch_size * self.seq_len
         return tokens / len(self.corpus.train.ids)
 
-    def manifest(self, step: int, schedule_start: int, score: Score | None) -> Manifest:
+    def manifest(self, step: int, schedule_start: int, scores: Scores) -> Manifest:
         """A checkpoint may be passed on, and so names no files."""
         settings = settings_of(self.config).items()
         shared = {k: v for k, v in settings if k.startswith(("seed", "model", "train"))}
@@ -94,9 +96,7 @@ class Plan:
             schedule_end=self.recipe.steps,
             settings=shared,
             base_model=self.pretrained.credit if self.pretrained else None,
-            val_loss=score and score.loss,
-            val_bits_per_byte=score and score.bits_per_byte,
-            val_unknown_rate=score and score.unknown_rate,
+            **scores,
         )
 
     @cached_property

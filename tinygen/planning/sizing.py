@@ -25,7 +25,7 @@ from tinygen.errors import UsageError
 from tinygen.model.induction import MIN_CODE_SIZE, code_size
 from tinygen.model.shape import MLP_RATIO, Shape
 from tinygen.planning import memory
-from tinygen.planning.plan import Plan, Recipe
+from tinygen.planning.plan import HARMLESS_EPOCHS, Plan, Recipe
 
 T = TypeVar("T")
 
@@ -42,7 +42,6 @@ SIZES = (
 TOKENS_SEEN_PER_PARAMETER = 4
 PARAMETERS_PER_CORPUS_TOKEN = 4.5
 SMALLEST_USEFUL_PARAMETERS = 40_000
-HARMLESS_EPOCHS = 4  # up to here, repeated text is about as good as new
 MIN_STEPS = 100
 VALIDATION_SHARE = 0.05  # of the arithmetic
 LONG_ROW = 128  # tokens; enough to cut into windows, or to hold something worth copying

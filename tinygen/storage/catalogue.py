@@ -1,27 +1,21 @@
-"""Which run or model a command means, and where under `checkpoints/` a new run goes."""
+"""Which run or model a command means, and which of its checkpoints."""
 
 import logging
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
-from tinygen import files, phrases
 from tinygen.config.loading import HUB_PREFIX, Location
+from tinygen.corpus.prepared import Corpus
 from tinygen.errors import TinygenError, UsageError
 from tinygen.storage import model_config
 from tinygen.storage.checkpoint import MANIFEST_FILE, Checkpoint
 from tinygen.storage.run import (
-    CONFIG_FILE,
-    LOCK_FILE,
-    STEP_ZERO_FOLDER,
-    TOKENS_FOLDER,
     Run,
-    RunInUseError,
+    is_step_folder,
 )
 
 log = logging.getLogger(__name__)
@@ -29,7 +23,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 RUNS_FOLDER = Path("checkpoints")
-BEGINNINGS = {LOCK_FILE, TOKENS_FOLDER, STEP_ZERO_FOLDER, CONFIG_FILE}  # made before run.json
 
 
 @dataclass(frozen=True)
@@ -88,8 +81,7 @@ def locate(given: Location | None) -> Model:
     for path in (Path(name), RUNS_FOLDER / name):
         if Run(path).exists():
             return Run(path)
-        is_step = path.is_dir() and path.name.startswith("step-") and Run(path.parent).exists()
-        if is_step or (path / MANIFEST_FILE).exists():
+        if (path.is_dir() and is_step_folder(path)) or (path / MANIFEST_FILE).exists():
             return Checkpoint(path)
         if (path / model_config.CONFIG_FILE).exists():
             return Foreign(str(path))
@@ -144,36 +136,10 @@ def run_of(model: Model) -> Run | None:
     return run if run.exists() else None
 
 
-def refuse_occupied(out: Path) -> None:
-    if not _is_vacant(out):
-        advice = "Add --resume to continue it, or name" if Run(out).exists() else "Name"
-        raise UsageError(f"{phrases.path(out)} is already in use. {advice} another --out.")
-
-
-@contextmanager
-def claim(name: str, out: Path | None, parent: Path = RUNS_FOLDER) -> Iterator[Run]:
-    """A vacant, locked folder: `out`, or the first free one of name, name-2, name-3 and so on."""
-    numbered = (parent / (f"{name}-{n}" if n > 1 else name) for n in count(1))
-    for path in [out] if out else numbered:
-        if not _is_vacant(path):
-            continue
-        path.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(Run(path).lock())
-            except RunInUseError:
-                continue
-            if _is_vacant(path):  # another process may have come and gone before we had the lock
-                for leftover in filter(Path.is_dir, map(path.joinpath, BEGINNINGS)):
-                    files.discard(leftover)
-                yield Run(path)
-                return
-    raise UsageError(f"{out} is already in use. Name another --out.")
-
-
-def _is_vacant(path: Path) -> bool:
-    """Absent, empty, or holding only the beginnings of a run that was killed as it was made."""
-    if not path.is_dir():
-        return not path.exists()
-    names = {entry.name for entry in path.iterdir() if not entry.match(files.STAGING_PATTERN)}
-    return not names or (LOCK_FILE in names and names <= BEGINNINGS)
+def corpus_of(model: Model) -> Corpus | None:
+    """What it was trained on. A model is of use without that, so damage is only a notice."""
+    run = run_of(model)
+    if run and (damage := run.corpus.find_damage()):
+        log.warning(f"The tokens of {run.path} are damaged ({damage}), so they go unused.")
+        return None
+    return run.corpus if run else None

@@ -50,10 +50,7 @@ class Checkpoint:
         checksums = {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}
         fields = manifest.model_dump() | {"checksums": checksums}
         sealed = files.json_text(fields | {"seal": _seal(fields)}).encode()
-        with files.staged(path) as draft:
-            for name, data in {**contents, MANIFEST_FILE: sealed}.items():
-                (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                (draft / name).write_bytes(data)
+        files.write_folder(path, {**contents, MANIFEST_FILE: sealed})
 
     @cached_property
     def manifest(self) -> Manifest | None:

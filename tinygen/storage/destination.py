@@ -6,14 +6,14 @@ from tinygen import phrases
 from tinygen.errors import UsageError
 from tinygen.storage import model_folder
 from tinygen.storage.checkpoint import MANIFEST_FILE
-from tinygen.storage.run import Run
+from tinygen.storage.run import Run, is_step_folder
 
 
 def refuse_to_overwrite(out: Path, is_folder: bool, force: bool) -> None:
     place, exists = out.resolve(), out.exists() or out.is_symlink()
     for path in (place, *place.parents):
-        is_step = path.name.startswith("step-") and Run(path.parent).exists()
-        if is_step or (exists and (Run(path).exists() or (path / MANIFEST_FILE).exists())):
+        is_ours = Run(path).exists() or (path / MANIFEST_FILE).exists()
+        if is_step_folder(path) or (exists and is_ours):
             raise UsageError(f"{out} belongs to a run or a checkpoint. Name an --out outside it.")
     if not exists:
         return

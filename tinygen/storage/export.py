@@ -21,7 +21,8 @@ def export_hugging_face(source: Path, out: Path, hub_name: str | None) -> None:
     trained, base = Checkpoint(source).manifest, hub_name or base_of(source)
     card = model_card(out.name, decoder.shape, tokenizer, trained, base)
     contents = hugging_face.model_files(decoder, tokenizer, rules) | {CARD_FILE: card.encode()}
-    files.write_folder(out, contents)
+    write = files.write_into if out.exists() else files.write_folder
+    write(out, contents)
 
 
 def export_gguf(source: Path, out: Path, float_type: FloatType) -> None:

@@ -81,9 +81,8 @@ def _departures_from_gpt2(tokenizer: Tokenizer) -> Iterator[str]:
     for added in rules["added_tokens"]:
         if added["lstrip"] or added["rstrip"] or added["single_word"]:
             yield f"its token {added['content']!r} depends on the spaces around it"
-    if tokenizer.encode_prompt("a") != [tokenizer.separator] * tokenizer.records + tokenizer.encode(
-        "a"
-    ):
+    opening = [tokenizer.separator] if tokenizer.records else []
+    if tokenizer.encode_prompt("a") != opening + tokenizer.encode("a"):
         yield "it adds tokens of its own to a prompt"
     if not tokenizer.lossless:
         yield "its tokens do not decode as the bytes that they stand for"

@@ -8,6 +8,8 @@ from pydantic import BaseModel
 
 from tinygen import files
 
+Scores = dict[str, float | None]  # the val_* fields, which a row shares with a checkpoint
+
 
 class Row(BaseModel):
     step: int
@@ -19,6 +21,10 @@ class Row(BaseModel):
     val_bits_per_byte: float | None = None
     val_unknown_rate: float | None = None
     preview: str | None = None
+
+    @property
+    def scores(self) -> Scores:
+        return {name: value for name, value in self if name.startswith("val_")}
 
     def line(self) -> str:
         return self.model_dump_json(exclude_none=True) + "\n"

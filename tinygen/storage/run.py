@@ -220,3 +220,8 @@ class RunInUseError(TinygenError):
 
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
+
+
+def is_step_folder(path: Path) -> bool:
+    """By its name and place alone, so a checkpoint counts however damaged it is."""
+    return path.name.startswith("step-") and Run(path.parent).exists()

@@ -1,4 +1,4 @@
-"""One batch's gradients, over micro-batches and processes. Nothing here waits for the device."""
+"""One batch's gradients, over micro-batches and processes. Only fp16 waits for the device."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import cast
@@ -17,6 +17,9 @@ from tinygen.training.objective import Objective
 from tinygen.training.world import World
 
 MAX_GRADIENT_NORM = 1.0
+# fp16 gradients underflow unless the loss is scaled up. The scale creeps up until they overflow.
+FIRST_LOSS_SCALE = 2.0**14
+LOSS_SCALE_DOUBLES_EVERY = 1000
 
 
 class Gradients:
@@ -27,15 +30,31 @@ class Gradients:
         self.circuit = circuit
         self.plan = plan
         self.world = world
+        self.loss_scale = torch.tensor(FIRST_LOSS_SCALE)
         # Wrappers share the decoder's weights, and are never what is saved.
         self.replica = world.replicate(Objective(decoder), decoder.device)
         self.objective = self.replica
         if plan.recipe.compile:
             self.objective = cast(nn.Module, torch.compile(self.replica, dynamic=False))
 
-    def compute(self, batch: Batch, step: int, loss_scale: float) -> tuple[Tensor, Tensor]:
+    def compute(self, batch: Batch, step: int) -> tuple[Tensor, Tensor]:
         """Leave clipped gradients on the weights. Returns this process's share of the mean loss,
         and the gradients' norm before clipping."""
+        if self.plan.recipe.precision != "fp16":
+            return self._backward(batch, step, loss_scale=1.0)
+        # A step that overflows is redone rather than skipped, so that no batch is lost.
+        loss, norm = self._backward(batch, step, self.loss_scale.item())
+        while not norm.isfinite() and self.loss_scale > 1:
+            self.loss_scale /= 2
+            loss, norm = self._backward(batch, step, self.loss_scale.item())
+        if (step + 1) % LOSS_SCALE_DOUBLES_EVERY == 0:
+            self.loss_scale *= 2
+        return loss, norm
+
+    def state(self) -> dict[str, Tensor]:
+        return {"loss_scale": self.loss_scale}
+
+    def _backward(self, batch: Batch, step: int, loss_scale: float) -> tuple[Tensor, Tensor]:
         recipe, device = self.plan.recipe, self.decoder.device
         # Every target weighs the same, wherever it is computed. DDP averages, so undo that.
         weight = loss_scale * self.world.size / batch.target_count
@@ -50,7 +69,7 @@ class Gradients:
                     loss = self.objective(*tensors_of(part, device))
                 (loss * weight).backward()
             nats += loss.detach()
-        self.decoder.eval()
+        self.decoder.eval()  # dropout is on only here
         self.circuit.drop_gradients()
         return nats / batch.target_count, self._clip(loss_scale)
 

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from tinygen.corpus.batches import IGNORED
 from tinygen.model.decoder import Decoder
+from tinygen.model.devices import is_eager_on_cpu
 
 LOGITS_PER_CHUNK = 1 << 19
 # Each chunk reads the whole embedding, which fewer rows than this, or than C, would not repay.
@@ -24,7 +25,7 @@ class Objective(nn.Module):
     def forward(self, inputs: Tensor, targets: Tensor, segments: Tensor | None) -> Tensor:
         states = self.decoder.states(inputs, segments).flatten(0, 1)  # (B * T, C)
         embedding, targets = self.decoder.embedding.weight, targets.flatten()
-        if states.is_cpu and not torch.compiler.is_compiling():
+        if is_eager_on_cpu(states):
             nats: Tensor = ChunkedCrossEntropy.apply(states, embedding, targets)  # type: ignore[no-untyped-call]
             return nats
         logits = F.linear(states, embedding).float()
