@@ -13,6 +13,7 @@ from midi_files import write_tunes
 import tinygen
 from tinygen.analysis import copying
 from tinygen.analysis.copying import TrainingText
+from tinygen.inference import text_model
 from tinygen.inference.text_model import Sample
 
 
@@ -144,3 +145,26 @@ def test_eval_reads_every_format_alike(records_run, music_run, cli):
     assert scores[0] == scores[1]
     tunes = json.loads(cli("eval", music_run.path, "--data", write_tunes("m", 2), "--json").out)
     assert tunes["tokens"] == 2 * (1 + 3 * 16 + 1)
+
+
+def test_each_batch_redraws_with_its_own_seeds(records_run, cli, monkeypatch):
+    monkeypatch.setattr(text_model, "MAX_BATCH_TOKENS", 1)
+    monkeypatch.setattr(copying.Copied, "is_new", False)
+    seeds, samples = [], text_model.TextModel.samples
+
+    def noting_the_seed(model, prompts, sampling):
+        seeds.append(sampling.seed)
+        return samples(model, prompts, sampling)
+
+    monkeypatch.setattr(text_model.TextModel, "samples", noting_the_seed)
+    cli("sample", records_run.path, "--count=2", "--seed=0", "--novel")
+    assert len(set(seeds)) == len(seeds) == 1 + 2 * 19
+
+
+def test_json_lines_are_written_as_each_batch_ends(text_run, cli, monkeypatch):
+    monkeypatch.setattr(text_model, "MAX_BATCH_TOKENS", 1)
+    events, decode = [], text_model.decode
+    monkeypatch.setattr(text_model, "decode", lambda *a: events.append("draw") or decode(*a))
+    monkeypatch.setattr("tinygen.cli.console.write", lambda _: events.append("write"))
+    cli("sample", text_run.path, "--count=3", "--max-tokens=2", "--json")
+    assert events == ["draw", "write"] * 3

@@ -150,3 +150,11 @@ def test_an_export_cannot_pose_as_a_checkpoint_or_mix_with_shards(config, cli):
     save_gpt2("sharded", shard="20KB")
     for out in (run.checkpoint_path(99), "sharded"):
         cli("export", "--format=hf", "--out", out, "--force", code=2)
+
+
+def test_the_name_tells_the_format(text_run, cli):
+    assert (
+        json.loads(cli("export", text_run.path, "--out=a.GGUF", "--json").out)["format"] == "gguf"
+    )
+    assert Path("a.GGUF").read_bytes().startswith(b"GGUF")
+    assert (tinygen.export(text_run, out="model") / "model.safetensors").exists()

@@ -180,4 +180,4 @@ def test_a_record_past_the_limit_is_refused_but_running_text_has_none(folder, mo
 )
 def test_records_read_as_running_text_get_a_hint(line, hints, folder, caplog):
     read("a.txt", "".join(map(line.format, range(50))), folder)
-    assert re.findall(r"data.format: (\w+)", caplog.text) == hints
+    assert re.findall(r"--set data.format=(\w+)", caplog.text) == hints

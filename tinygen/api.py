@@ -174,16 +174,13 @@ def report(runs: Sequence[Location], out: Path, device: Device | None = None) ->
 def export(
     model: Location | None = None,
     *,
-    format: ExportFormat,
     out: Location,
+    format: ExportFormat | None = None,
     dtype: FloatType = "f32",
     force: bool = False,
 ) -> Path:
     """Write a Hugging Face folder with a model card, or a GGUF file."""
-    if (format, dtype) not in (("hf", "f32"), ("gguf", "f32"), ("gguf", "f16")):
-        raise UsageError(
-            f"Export writes hf in f32, or gguf in f32 or f16; not {format} in {dtype}."
-        )
+    format = destination.format_for(Path(out), format, dtype)
     destination.refuse_to_overwrite(Path(out), is_folder=format == "hf", force=force)
     target, path = catalogue.locate(model), Path(out).absolute()
 

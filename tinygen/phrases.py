@@ -1,15 +1,18 @@
 """Quantities and paths as messages say them."""
 
+import difflib
 import math
 import os
 import re
 import shlex
 import subprocess
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 
 # Escape codes and their kin, which a terminal would obey rather than show.
 CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+MOST_NEIGHBOURS = 5000
 
 
 def inert(text: str) -> str:
@@ -70,3 +73,16 @@ def argument(location: Path) -> str:
         if os.name == "nt"
         else shlex.quote(path(location))
     )
+
+
+def lookalike(missing: Path) -> Path | None:
+    """A neighbour whose name is nearly this one, or begins with it, as if cut short at a space."""
+    try:
+        entries = islice(missing.parent.iterdir(), MOST_NEIGHBOURS)
+        by_name = {entry.name.casefold(): entry for entry in sorted(entries) if entry.exists()}
+    except OSError:
+        return None
+    name = missing.name.casefold()
+    longer = [other for other in by_name if other.startswith((f"{name} ", f"{name}."))]
+    close = longer or difflib.get_close_matches(name, by_name, n=1, cutoff=0.75)
+    return by_name[close[0]] if close else None

@@ -12,13 +12,16 @@ TRIES = 20
 
 
 def renewed(
-    drawn: Sequence[tuple[Sample, Copied]], model: TextModel, sampling: Sampling, text: TrainingText
+    drawn: Sequence[tuple[Sample, Copied]],
+    model: TextModel,
+    sampling: Sampling,
+    text: TrainingText,
+    seeds: np.random.Generator,
 ) -> list[tuple[Sample, Copied]]:
-    """Where no try is new, the least copied one stands."""
-    best = list(drawn)
-    is_greedy = sampling.temperature == 0 or sampling.top_k == 1  # every try would be the same
-    seeds = np.random.default_rng(sampling.seed).integers(2**63, size=0 if is_greedy else TRIES - 1)
-    for seed in seeds.tolist():
+    """Where no try is new, the least copied one stands. One `seeds` serves all of a command's
+    batches, so that they do not redraw the same samples."""
+    best, retries = list(drawn), 0 if sampling.is_greedy else TRIES - 1
+    for seed in seeds.integers(2**63, size=retries).tolist():
         stale = [place for place, (_, copied) in enumerate(best) if not copied.is_new]
         if not stale:
             break

@@ -21,7 +21,7 @@ from tinygen.cli import (
     tokenize,
     train,
 )
-from tinygen.errors import TinygenError
+from tinygen.errors import TinygenError, UsageError
 
 
 def _print_version(wanted: bool) -> None:
@@ -72,14 +72,27 @@ def main(arguments: list[str] | None = None) -> None:
     if arguments is None:  # the process is ours
         process.calm_the_collector()
     console.set_up()
+    typed = sys.argv[1:] if arguments is None else arguments
     try:
         build_app()(arguments, prog_name="tinygen")
     except TinygenError as error:
         console.say(f"Error: {error}")
+        _advise(typed, str(error))
         sys.exit(error.exit_code)
     except OSError as error:
         console.say(f"Error: {_describe(error)}")
         sys.exit(1)
+    except SystemExit as leaving:
+        if leaving.code == UsageError.exit_code:  # the parser has said why
+            _advise(typed)
+        raise
+
+
+def _advise(arguments: list[str], error: str = "") -> None:
+    from tinygen.cli.advice import advice_on
+
+    if advice := advice_on(arguments, error):
+        console.say(advice)
 
 
 def _describe(error: OSError) -> str:

@@ -1,5 +1,6 @@
 """`tinygen check`."""
 
+import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -12,8 +13,9 @@ if TYPE_CHECKING:
 
 SAMPLE_CHARS = 44
 MORAL = """
-Losses are in nats per token of held-out text. Teacher-forced, a model is given the whole text at
-once, and a wrong mask lets it read its answers. Token by token, as in sampling, there are none.
+Losses are in nats per token of held-out text. Teacher-forced, a model is given
+the whole text at once, and a wrong mask lets it read its answers. Token by
+token, as in sampling, there are none.
 """
 
 
@@ -33,7 +35,6 @@ def check(
       tinygen check --demo
     """
     from tinygen import api
-    from tinygen.cli.tables import table
 
     if demo and model:
         raise UsageError(f"--demo trains its own models, so leave out {model}.")
@@ -45,9 +46,10 @@ def check(
     if as_json:
         console.write_json({"passed": passed, "checks": [each._asdict() for each in findings]})
     else:
-        console.write(
-            table([("pass" if f.passed else "FAIL", f.claim, f.evidence) for f in findings])
-        )
+        for each in findings:
+            console.write(
+                f"{'pass' if each.passed else 'FAIL'}  {each.claim}\n      {each.evidence}\n"
+            )
     if not passed:
         raise TinygenError(
             "This model's scores cannot be trusted. The fault is in tinygen or PyTorch, not in "
@@ -69,7 +71,8 @@ def _demonstrate(as_json: bool) -> None:
         console.write_json([t._asdict() | v for t, v in zip(done, verdicts, strict=True)])
         return
     heading = ("mask", "teacher-forced", "token by token", "sample", "verdict")
-    console.write(table([heading, *map(_row, done)], align="<>>") + MORAL)
+    console.write(table([heading, *map(_row, done)], "<>>", width=console.width_of(sys.stdout)))
+    console.write(MORAL)
 
 
 def _row(trial: "Trial") -> tuple[str, ...]:

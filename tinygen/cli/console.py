@@ -4,13 +4,18 @@ import io
 import json
 import logging
 import os
+import re
+import shutil
 import sys
+import textwrap
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any, TextIO, cast
 
 from tqdm import tqdm
 
 from tinygen.phrases import inert
+
+TO_COPY = re.compile(r"`[^`\n]*`|--set \S+|(?<=: )(?:tinygen|pip) .*")
 
 
 def set_up() -> None:
@@ -35,7 +40,7 @@ def is_leader() -> bool:
 def say(message: str = "") -> None:
     """On stderr, above any progress bar. Nor may a closed terminal end a run."""
     with suppress(OSError):
-        tqdm.write(inert(message), file=sys.stderr)
+        tqdm.write(wrapped(inert(message), width_of(sys.stderr)), file=sys.stderr)
 
 
 def write(text: str) -> None:
@@ -46,6 +51,24 @@ def write(text: str) -> None:
 
 def write_json(value: Any) -> None:
     write(json.dumps(value) + "\n")
+
+
+def width_of(stream: TextIO) -> int | None:
+    """None unless it is a terminal: a line in a log stays whole."""
+    return shutil.get_terminal_size().columns if stream.isatty() else None
+
+
+def wrapped(message: str, width: int | None) -> str:
+    """Broken between words, but never within what the user may want to copy."""
+    if width is None:
+        return message
+    lines = []
+    for line in TO_COPY.sub(lambda match: match[0].replace(" ", "\0"), message).split("\n"):
+        indent = " " * (len(line) - len(line.lstrip(" ")))
+        lines += textwrap.wrap(
+            line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+        ) or [""]
+    return "\n".join(lines).replace("\0", " ")
 
 
 def labelled(label: str, text: str) -> str:

@@ -1,18 +1,16 @@
 """Corpora, plans and scores in words."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tinygen import phrases
 from tinygen.cli.console import labelled
 from tinygen.config.loading import is_local
 from tinygen.corpus.prepared import Corpus
+from tinygen.planning.plan import HARMLESS_EPOCHS, Plan
 from tinygen.storage.checkpoint import Manifest
 from tinygen.storage.metrics import Row
 from tinygen.storage.run import Run
-
-if TYPE_CHECKING:
-    from tinygen.planning.plan import Plan
 
 
 def describe_corpus(corpus: Corpus) -> list[str]:
@@ -37,7 +35,7 @@ def describe_corpus(corpus: Corpus) -> list[str]:
     ]
 
 
-def describe_plan(plan: "Plan", run: Run, processes: int) -> str:
+def describe_plan(plan: Plan, run: Run, processes: int) -> str:
     shape, recipe = plan.shape, plan.recipe
     resuming = f", resuming from step {run.step:,}" if run.step else ""
     layers, heads = phrases.count(shape.layers, "layer"), phrases.count(shape.heads, "head")
@@ -54,12 +52,17 @@ def describe_plan(plan: "Plan", run: Run, processes: int) -> str:
         *_describe_start(run),
         labelled("Training", f"{steps}, {epochs} epochs ({how})"),
     ]
-    if plan.epochs < 1 and not (
-        run.step or {"train.steps", "train.minutes"} & run.info.asked.keys()
-    ):
-        advice = "This corpus deserves a longer run: try --set train.minutes=30"
+    has_budget = {"train.steps", "train.minutes"} & {k for k, v in run.info.asked.items() if v}
+    if (minutes := _deserved_minutes(plan)) and not (run.step or has_budget):
+        advice = f"This corpus deserves a longer run: try --set train.minutes={minutes}"
         lines.append(labelled("", advice))
     return "\n".join(lines)
+
+
+def _deserved_minutes(plan: Plan) -> int | None:
+    if plan.epochs < 1:
+        return 30
+    return 10 if plan.epochs < HARMLESS_EPOCHS and not plan.pretrained else None
 
 
 def _describe_start(run: Run) -> list[str]:

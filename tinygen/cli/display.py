@@ -4,23 +4,20 @@ import statistics
 import sys
 import time
 from collections import deque
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from tqdm import tqdm
 
 from tinygen import phrases
 from tinygen.cli import console
 from tinygen.cli.descriptions import describe_plan, describe_validation
+from tinygen.planning.plan import SIDE_JOB_SHARE, Plan
 from tinygen.storage.metrics import Row
 from tinygen.storage.run import Run
 from tinygen.training.watcher import Watcher
 
-if TYPE_CHECKING:
-    from tinygen.planning.plan import Plan
-
 SECONDS_BETWEEN_LINES = 10
 STEPS_BEFORE_ESTIMATE = 5
-SIDE_JOB_ALLOWANCE = 1.05  # validating and saving, on top of the steps themselves
 PREVIEW_CHARS = 160
 
 
@@ -50,7 +47,7 @@ class Display:
             of = f" of {phrases.size(total)}" if total else ""
             console.say(f"{task}: {phrases.size(done)}{of}")
 
-    def planned(self, plan: "Plan", run: Run, processes: int) -> None:
+    def planned(self, plan: Plan, run: Run, processes: int) -> None:
         self._close_bar()
         self.run, self.steps = run, plan.recipe.steps
         console.say(describe_plan(plan, run, processes))
@@ -68,7 +65,7 @@ class Display:
     def stepped(self, row: Row) -> None:
         self.recent.append(row)
         seconds = statistics.median(row.seconds for row in self.recent)
-        left = phrases.duration((self.steps - row.step) * seconds * SIDE_JOB_ALLOWANCE)
+        left = phrases.duration((self.steps - row.step) * seconds * (1 + SIDE_JOB_SHARE))
         loss = statistics.fmean(row.loss for row in self.recent)
         status = f"loss {loss:.3f}  {row.tokens / seconds:,.0f} tokens/s  {left} left"
         step = f"step {row.step:>{len(str(self.steps))}}/{self.steps}"
@@ -85,7 +82,9 @@ class Display:
         elif self.bar is None and (self._line_is_due() or row.step == self.steps):
             console.say(f"{step}  {status}")
         if row.preview:
-            console.say("  > " + row.preview.strip().replace("\n", " / ")[:PREVIEW_CHARS])
+            lines = (" ".join(line.split()) for line in row.preview.splitlines())
+            width = console.width_of(sys.stderr) or PREVIEW_CHARS
+            console.say(("  > " + " / ".join(filter(None, lines)))[:width])
 
     def _line_is_due(self) -> bool:
         if is_due := time.monotonic() - self.last_line_at > SECONDS_BETWEEN_LINES:

@@ -10,12 +10,15 @@ from tinygen.cli import console, options
 
 
 def export(
-    export_format: Annotated[
-        Literal["hf", "gguf"],
-        typer.Option("--format", help="A folder for transformers, or a file for llama.cpp."),
-    ],
     out: Annotated[Path, typer.Option(metavar="PATH", help="The new folder or file.")],
     model: options.Model = None,
+    export_format: Annotated[
+        Literal["hf", "gguf"] | None,
+        typer.Option(
+            "--format",
+            help="A folder for transformers, or a file for llama.cpp. Default: as --out suggests.",
+        ),
+    ] = None,
     dtype: Annotated[
         Literal["f32", "f16"], typer.Option(help="For gguf. f16 halves the file.")
     ] = "f32",
@@ -26,12 +29,14 @@ def export(
 
     \b
     Examples:
-      tinygen export --format hf --out my-model
-      tinygen export checkpoints/book --format gguf --dtype f16 --out book.gguf
+      tinygen export --out my-model
+      tinygen export checkpoints/book --dtype f16 --out book.gguf
     """
     from tinygen import api
+    from tinygen.storage.destination import format_for
 
-    api.export(model, format=export_format, out=out, dtype=dtype, force=force)
+    export_format = format_for(out, export_format, dtype)
+    api.export(model, out=out, format=export_format, dtype=dtype, force=force)
     if as_json:
         console.write_json({"out": str(out), "format": export_format, "dtype": dtype})
     else:

@@ -7,7 +7,7 @@ import typer
 
 from tinygen import files
 from tinygen.cli import console
-from tinygen.errors import UsageError
+from tinygen.errors import TinygenError, UsageError
 
 CONFIG = Path("config.yaml")
 
@@ -28,12 +28,22 @@ def init(
     Example:
       tinygen init book.txt
     """
+    from tinygen.config.loading import is_local, load_config
     from tinygen.config.template import starter_config
     from tinygen.corpus.builtin import PYTHON_REFERENCE
-    from tinygen.corpus.sources import is_music
+    from tinygen.corpus.progress import silent
+    from tinygen.corpus.sources import find_sources
 
     if CONFIG.exists():
         raise UsageError(f"{CONFIG} already exists. Edit it, or rename it first.")
     source = corpus or PYTHON_REFERENCE
-    files.write_text(CONFIG, starter_config(source, music=is_music(source)))
+    try:  # with no download
+        music = (
+            is_local(source)
+            and find_sources(load_config({"data.source": source}).data, silent).music
+        )
+    except (TinygenError, OSError) as problem:  # the corpus may be still to come
+        music = False
+        console.say(f"Put this right before training: {problem}")
+    files.write_text(CONFIG, starter_config(source, music))
     console.write(f"Wrote {CONFIG}. To train: tinygen train {CONFIG}\n")

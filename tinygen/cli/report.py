@@ -34,5 +34,5 @@ def report(
         console.write_json({"out": str(out), "verdicts": verdicts})
         return
     for each in inspections:
-        console.write(f"{each.run.path.name}: {each.verdict.headline}. {each.verdict.reason}\n")
+        console.write(f"{each.run.path.name}: {each.verdict.headline}.\n  {each.verdict.reason}\n")
     console.write(f"Wrote {out}\n")

@@ -1,7 +1,5 @@
 """`tinygen sample`."""
 
-import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -9,10 +7,10 @@ import typer
 
 from tinygen import files
 from tinygen.cli import console, options
+from tinygen.cli.sample_input import read_prompt, typed_prompts
 from tinygen.errors import UsageError
 
 MAX_COUNT = 1_000_000
-MAX_PROMPT_CHARS = 10_000_000
 
 
 def sample(
@@ -27,7 +25,8 @@ def sample(
         int, typer.Option(min=1, max=MAX_COUNT, metavar="N", help="Samples for each prompt.")
     ] = 1,
     max_tokens: Annotated[
-        int | None, typer.Option(metavar="N", help="Default: 200, or room for a whole record.")
+        int | None,
+        typer.Option(metavar="N", help="The most tokens. Default: 200, or a whole record."),
     ] = None,
     temperature: Annotated[
         float | None, typer.Option(metavar="T", help="0 is greedy; higher is wilder. Default: 0.8.")
@@ -70,12 +69,12 @@ def sample(
     Examples:
       tinygen sample --prompt "this is a"
       tinygen sample checkpoints/book --count 3 --temperature 1 --seed 7
-      tinygen sample checkpoints/music --prompt-file opening.mid --out tune.mid
+      tinygen sample checkpoints/my-midi --prompt-file opening.mid --out tune.mid
     """
     from tinygen import api
     from tinygen.cli.sample_music import advise_on, is_music_file, read_opening
     from tinygen.config.loading import load_sampling
-    from tinygen.corpus.file_types import MIDI_SUFFIXES
+    from tinygen.corpus.file_types import format_of
 
     flags = {
         "max_tokens": max_tokens,
@@ -94,10 +93,10 @@ def sample(
     is_numbered = as_music and count * max(1, len(prompt or ()) + bool(prompt_file)) > 1
     if out and not is_numbered:
         files.refuse_existing(out)
-    is_opening = Path((prompt_file or "").lower().removesuffix(".gz")).suffix in MIDI_SUFFIXES
+    is_opening = prompt_file is not None and format_of(Path(prompt_file)) == "midi"
     from_file = None
     if prompt_file is not None:
-        from_file = read_opening(Path(prompt_file)) if is_opening else _read_prompt(prompt_file)
+        from_file = read_opening(Path(prompt_file)) if is_opening else read_prompt(prompt_file)
 
     text_model, training_text = api.load_with_text(model, options.chosen(device))
     if novel and not training_text:
@@ -118,35 +117,8 @@ def sample(
     output = Output(text_model, training_text, sampling, novel, as_json, out)
     if prompts or not interactive:
         output.show([text for text in prompts or [""] for _ in range(count)])
-    while interactive and (line := _ask()) is not None:
+    for line in typed_prompts() if interactive else ():
         try:
             output.show([line] * count)
         except UsageError as error:  # a bad prompt should not cost the loaded model
             console.say(f"Error: {error}")
-
-
-def _read_prompt(name: str) -> str:
-    try:
-        source = sys.stdin.fileno() if name == "-" else name
-        with open(source, encoding="utf-8-sig", closefd=name != "-") as file:
-            text = file.read(MAX_PROMPT_CHARS + 1)
-    except UnicodeError:
-        raise UsageError(f"--prompt-file {name} is not UTF-8 text. Save it as UTF-8.") from None
-    if len(text) > MAX_PROMPT_CHARS:
-        raise UsageError(
-            f"--prompt-file {name} is over {MAX_PROMPT_CHARS:,} characters. Give its end."
-        )
-    return text
-
-
-def _ask() -> str | None:
-    """The next prompt, or None after Ctrl-D."""
-    if sys.stdin.isatty() and sys.stdout.isatty():
-        with suppress(ImportError):  # Windows has line editing without it
-            import readline  # noqa: F401
-        try:
-            return input("prompt> ")
-        except EOFError:
-            console.say()
-            return None
-    return line.rstrip("\r\n") if (line := sys.stdin.readline()) else None

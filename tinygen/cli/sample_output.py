@@ -1,24 +1,25 @@
 """Where samples go: to the terminal as they are made, or whole to a file, with what they copied."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from tinygen import files, phrases
 from tinygen.analysis import novelty
 from tinygen.analysis.copying import Copied, TrainingText, describe_copying
 from tinygen.cli import console, sample_music
 from tinygen.config.schema import Sampling
-from tinygen.inference.text_model import Piece, Sample, TextModel
+from tinygen.inference.text_model import Sample, TextModel, batch_rows
 
 Write = Callable[[str], object]
 Drawn = tuple[Sample, Copied | None]
 
 RULE = "---\n"
-SAMPLES_PER_SEARCH = 4096  # each search reads the whole training text
 
 
 @dataclass(frozen=True)
@@ -42,15 +43,16 @@ class Output:
         self._remark(drawn)
 
     def _as_text(self, prompts: list[str], write: Write) -> list[Drawn]:
+        printer = _Printer(write, self.model.tokenizer.records)
         if not (self.as_json or self.novel):
-            pieces = self.model.pieces(prompts, self.sampling)
-            return [*self._searched(self._printing(pieces, prompts, write))]
-        drawn = [*self._searched(self.model.samples(prompts, self.sampling))]
-        if self.as_json:
-            write("".join(json.dumps(_as_json(*each)) + "\n" for each in drawn))
-        else:
-            whole = (Piece(at, sample.text, sample.reason) for at, (sample, _) in enumerate(drawn))
-            [*self._printing(whole, prompts, write)]
+            return [*self._searched(self.model.samples(prompts, self.sampling, printer.add))]
+        drawn = []  # each sample must wait for its search
+        for sample, copied in self._searched(self.model.samples(prompts, self.sampling)):
+            drawn.append((sample, copied))
+            if self.as_json:
+                write(json.dumps(_as_json(sample, copied)) + "\n")
+            else:
+                printer.add(sample.prompt, sample.text, ends=True)
         return drawn
 
     def _as_music(self, prompts: list[str], out: Path) -> list[Drawn]:
@@ -61,30 +63,16 @@ class Output:
                 console.write_json(_as_json(sample, copied) | saved)
         return drawn
 
-    def _printing(
-        self, pieces: Iterable[Piece], prompts: list[str], write: Write
-    ) -> Iterator[Sample]:
-        text, started, needs_rule = "", False, False
-        for piece in pieces:
-            prompt, text = prompts[piece.sample], text + piece.text
-            opening = "" if started else RULE * needs_rule + prompt
-            write(opening + piece.text + ("\n" if piece.reason else ""))
-            started = not piece.reason
-            if piece.reason:
-                # Records go one to a line, until one has lines of its own.
-                needs_rule |= not self.model.tokenizer.records or "\n" in prompt + text
-                yield Sample(prompt, text, piece.reason)
-                text = ""
-
     def _searched(self, samples: Iterator[Sample]) -> Iterator[Drawn]:
         if (text := self.training_text) is None:
             yield from ((sample, None) for sample in samples)
             return
-        while some := [*islice(samples, SAMPLES_PER_SEARCH)]:
-            drawn = [*zip(some, text.find(some), strict=True)]
-            yield from (
-                novelty.renewed(drawn, self.model, self.sampling, text) if self.novel else drawn
-            )
+        seeds = np.random.default_rng(self.sampling.seed)
+        while batch := [*islice(samples, batch_rows(self.model.decoder.shape))]:
+            drawn = [*zip(batch, text.find(batch), strict=True)]
+            if self.novel:
+                drawn = novelty.renewed(drawn, self.model, self.sampling, text, seeds)
+            yield from drawn
 
     def _remark(self, drawn: list[Drawn]) -> None:
         tokenizer = self.model.tokenizer
@@ -98,6 +86,22 @@ class Output:
                 f"{phrases.count(stale, 'sample')} would not come out new, so the least copied of "
                 f"up to {novelty.TRIES} tries stands. Raise --temperature, or train on more text."
             )
+
+
+class _Printer:
+    """Each sample after its prompt. Records go one to a line, until one has lines of its own."""
+
+    def __init__(self, write: Write, records: bool) -> None:
+        self.write = write
+        self.is_multiline = not records
+        self.opening: str | None = ""  # before the next prompt; None in the middle of a sample
+
+    def add(self, prompt: str, text: str, ends: bool) -> None:
+        if self.opening is not None:
+            text = self.opening + prompt + text
+        self.write(text + "\n" if ends else text)
+        self.is_multiline |= "\n" in text
+        self.opening = (RULE if self.is_multiline else "") if ends else None
 
 
 def _as_json(sample: Sample, copied: Copied | None) -> dict[str, Any]:

@@ -1,18 +1,24 @@
 """Columns that line up in a terminal, whatever the script."""
 
+import io
 from collections.abc import Sequence
 
-from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+UNLIMITED = 1_000_000
 
 
-def table(rows: Sequence[Sequence[str]], align: str = "", gap: int = 2) -> str:
-    """`align` has a > for each column that is set to the right. Short rows are left short."""
-    count = max(map(len, rows))
-    widths = [max(cell_len(row[at]) for row in rows if at < len(row)) for at in range(count)]
-    lines = []
+def table(
+    rows: Sequence[Sequence[str]], align: str = "", gap: int = 2, width: int | None = None
+) -> str:
+    """`align` has a > for each column that is set to the right. Cells wrap to fit `width`."""
+    sides = align.ljust(len(rows[0]))
+    columns = (Column(justify="right" if s == ">" else "left", overflow="fold") for s in sides)
+    grid = Table.grid(*columns, padding=(0, gap, 0, 0))
     for row in rows:
-        spaces = (" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=False))
-        cells = zip(row, spaces, align.ljust(count), strict=False)
-        padded = (room + cell if side == ">" else cell + room for cell, room, side in cells)
-        lines.append((" " * gap).join(padded).rstrip() + "\n")
-    return "".join(lines)
+        grid.add_row(*map(Text, row))  # as Text, a cell is never read as markup
+    page = io.StringIO()
+    Console(file=page, width=width or UNLIMITED, color_system=None).print(grid)
+    return "".join(line.rstrip() + "\n" for line in page.getvalue().splitlines())

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from tinygen.config import problems, strict_yaml
-from tinygen.config.schema import Config, ModelConfig, Sampling
+from tinygen.config.schema import SECTIONS, Config, ModelConfig, Sampling
 from tinygen.errors import UsageError
 
 Location = str | os.PathLike[str]
@@ -17,7 +17,6 @@ ConfigLike = Location | Sequence[Location] | Mapping[str, Any]
 Settings = dict[str, Any]  # flat, by dotted key: {"model.heads": 4}
 
 HUB_PREFIX = "hf:"
-SECTIONS = ("data", "tokenizer", "model", "train")
 PATH_KEYS = ("data.source", "data.val_source", "tokenizer.path", "model.pretrained")
 BUDGET_KEYS = ("train.steps", "train.minutes")
 
@@ -29,7 +28,7 @@ def load_config(given: ConfigLike, overrides: Mapping[str, Any] | None = None) -
         settings = anchor_paths(flatten(given), Path.cwd())
     else:
         locations = [given] if isinstance(given, str | os.PathLike) else list(given)
-        if not any(map(_is_config_file, locations)):
+        if not any(map(is_config_file, locations)):
             settings = anchor_paths({"data.source": locations}, Path.cwd())
         elif len(locations) == 1:
             origin, path = os.fspath(locations[0]), Path(locations[0])
@@ -159,5 +158,5 @@ def is_local(source: str) -> bool:
     return not re.match(rf"builtin:|{HUB_PREFIX}|\w\w+://", source)
 
 
-def _is_config_file(location: Location) -> bool:
+def is_config_file(location: Location) -> bool:
     return is_local(os.fspath(location)) and Path(location).suffix.lower() in (".yaml", ".yml")

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from tinygen import phrases
-from tinygen.config.schema import AUTO
+from tinygen.config.schema import AUTO, SECTIONS, Config
 
 MOST_SHOWN = 30
 # What other trainers call the same thing.
@@ -36,6 +36,13 @@ def describe(error: ValidationError, schema: type[BaseModel]) -> list[tuple[str,
         key = ".".join(part for part in detail["loc"] if isinstance(part, str))
         problems.setdefault(key, _problem(key, detail, known))
     return list(problems.items())
+
+
+def key_called(name: str) -> str | None:
+    """The key that a flag such as `--learning-rate` or `--train.steps` is meant for."""
+    name = name.replace("-", "_").rpartition(".")[2]
+    keys = (key for key, _ in _keys(Config) if key not in SECTIONS)
+    return next((key for key in keys if key.rpartition(".")[2] == SYNONYMS.get(name, name)), None)
 
 
 def _keys(schema: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, bool]]:

@@ -1,4 +1,7 @@
-"""Every setting, with its type, limits and default. `auto` is held as None until sizing."""
+"""Every setting, with its type, limits and default. `auto` is held as None until sizing.
+
+The manual's table of keys is made from this file, by `make docs`.
+"""
 
 import codecs
 import io
@@ -56,6 +59,7 @@ Format = Literal["text", "lines", "csv", "jsonl", "midi"]
 OptimizerName = Literal["muon", "adamw"]
 Precision = Literal["fp32", "bf16", "fp16"]
 
+SECTIONS = ("data", "tokenizer", "model", "train")
 BYTE_LEVEL_VOCAB_SIZE = 257  # every byte, and the document separator
 DEFAULT_FIELD = "text"
 MAX_LAYERS = 1000
@@ -68,13 +72,21 @@ class Section(BaseModel):
 
 class DataConfig(Section):
     source: Annotated[Texts, Field(min_length=1)]
+    """A file, folder, glob or URL."""
     sha256: str | None = None
+    """The checksum that a single file or URL must have."""
     val_source: Texts = ()
+    """Validation text, instead of a share of the source."""
     val_fraction: Annotated[Real, Field(ge=0, le=0.5)] = 0.1
+    """The share of the source that is held out. 0 turns validation off."""
     format: Auto[Format] = None
+    """`auto` goes by the extension."""
     field: Text = DEFAULT_FIELD
+    """The CSV column or JSON key that holds the text."""
     encoding: str = "utf-8-sig"
+    """Any Python text encoding."""
     transpose: Annotated[Whole, Field(ge=0, le=12)] = 0
+    """For MIDI: also train on copies up to this many semitones higher and lower."""
 
     @field_validator("sha256")
     @classmethod
@@ -96,8 +108,11 @@ class DataConfig(Section):
 
 class TokenizerConfig(Section):
     kind: Literal["bpe", "char", "word"] = "bpe"
+    """Byte-level BPE, single characters, or whole words."""
     path: Text | None = None
+    """A ready `tokenizer.json`, instead of `kind` and `vocab_size`."""
     vocab_size: Auto[Annotated[Whole, Field(ge=3, le=1_000_000)]] = None
+    """An upper limit: the model is sized from what the corpus yields."""
 
     @field_validator("vocab_size")
     @classmethod
@@ -110,13 +125,21 @@ class TokenizerConfig(Section):
 
 class ModelConfig(Section):
     pretrained: Text | None = None
+    """A model to fine-tune: a run, a checkpoint, a folder or `hf:OWNER/NAME`."""
     arch: Arch = "modern"
+    """`modern` has RMSNorm, rotary positions, QK-norm and SwiGLU."""
     heads: Annotated[Whole, Field(ge=1, le=256)] = 4
+    """8 by default for MIDI. They must divide the width, for `modern` into even sizes."""
     copy_heads: Auto[Annotated[Whole, Field(ge=0, le=256)]] = None
+    """How many heads of the second layer are wired to copy from the context."""
     seq_len: Auto[Annotated[Whole, Field(ge=2, le=MAX_SEQ_LEN)]] = None
+    """How many tokens the model sees at once."""
     layers: Auto[Annotated[Whole, Field(ge=1, le=MAX_LAYERS)]] = None
+    """How many blocks of attention and MLP."""
     width: Auto[Annotated[Whole, Field(ge=2, le=65_536)]] = None
+    """Channels for each token."""
     dropout: Auto[Annotated[Real, Field(ge=0, lt=1)]] = None
+    """On the embeddings and on each block's two outputs."""
 
     @field_validator("width")
     @classmethod
@@ -137,26 +160,45 @@ class ModelConfig(Section):
 
 class TrainConfig(Section):
     steps: Auto[Count] = None
+    """How many updates."""
     minutes: Annotated[Real, Field(gt=0, le=1e6)] | None = None
+    """Instead of steps. It sizes the model, and a few timed steps turn it into `steps`."""
     batch_size: Auto[Annotated[Whole, Field(ge=1, le=1_000_000)]] = None
+    """Sequences in each update, over all processes."""
     micro_batch_size: Auto[Count] = None
+    """Sequences in memory at once. It does not change the updates."""
     optimizer: Auto[OptimizerName] = None
+    """`muon` is Muon for the blocks' matrices and AdamW for the rest."""
     lr: Auto[Annotated[Real, Field(gt=0, le=1e6)]] = None
+    """AdamW's peak rate."""
     muon_lr: Auto[Annotated[Real, Field(gt=0, le=1e6)]] = None
+    """Muon's peak rate."""
     warmup_steps: Auto[Annotated[Whole, Field(ge=0, le=10**9)]] = None
+    """Rates rise in a line for this long, then fall in a line towards zero."""
     short_window_steps: Auto[Annotated[Whole, Field(ge=0, le=10**9)]] = None
+    """For this long, three steps in four cut each row into four windows (or into two or one, if
+    `seq_len` does not divide)."""
     weight_decay: Auto[Annotated[Real, Field(ge=0, le=1e6)]] = None
+    """On matrices, as a multiple of their rate."""
     bpe_dropout: Auto[Annotated[Real, Field(ge=0, le=1)]] = None
+    """The peak share of tokens spelt as their two parts. It rises and falls with the rates."""
     eval_every: Auto[Count] = None
+    """Steps between validations. The last step is always validated."""
     save_every: Auto[Count] = None
+    """Steps between checkpoints, besides the automatic ones."""
     device: Auto[Device] = None
+    """`auto` takes CUDA, then MPS, then the CPU."""
     precision: Auto[Precision] = None
+    """Of the arithmetic in a step. Weights are always fp32."""
     compile: Auto[bool] = None
+    """Whether to use `torch.compile`."""
 
 
 class Config(Section):
     name: Auto[str] = None
+    """The run's folder under `checkpoints/`. `auto` is the corpus's name."""
     seed: Seed = 0
+    """Decides the initial weights, the batches and both kinds of dropout."""
     data: DataConfig
     tokenizer: TokenizerConfig = TokenizerConfig()
     model: ModelConfig = ModelConfig()

@@ -8,7 +8,7 @@ TEMPLATE = """\
 data:
   # A file, folder, glob or URL, or a list of them. Relative to this file.
   {source}
-  format: auto      # by extension; or text, lines (one record a line), csv, jsonl
+  format: auto      # by extension; or text, csv, jsonl, lines (a record each)
   field: text       # for csv and jsonl: the column or key that holds the text
 tokenizer:
   kind: bpe         # or char, word
@@ -21,12 +21,12 @@ train:
   steps: auto       # or replace this line with, say, `minutes: 10`
 """
 MUSIC_TEMPLATE = """\
-# Train with `tinygen train config.yaml`, then listen to `tinygen sample --out tune.mid`.
-# `auto` values are chosen to suit the corpus.
+# Train with `tinygen train config.yaml`. `auto` values are chosen to suit the
+# corpus. Then `tinygen sample --out tune.mid` writes a piece.
 data:
   # A folder or glob of MIDI files, or a list of them. Relative to this file.
   {source}
-  transpose: 0      # also train on each piece moved up and down by 1 to this many semitones
+  transpose: 0      # also train on copies up to this many semitones away
 model:
   heads: 8
   seq_len: auto     # how many events the model sees at once

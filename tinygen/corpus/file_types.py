@@ -1,4 +1,4 @@
-"""Tells text from the other things that people keep beside it."""
+"""What a file is: which format of corpus, or which of the things that people keep beside one."""
 
 import codecs
 import gzip
@@ -9,10 +9,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, cast
 
+from tinygen.config.schema import Format
 from tinygen.errors import TinygenError
 
 HEAD_BYTES = 8192
 MIDI_SUFFIXES = (".mid", ".midi", ".kar")
+FORMAT_BY_SUFFIX: dict[str, Format] = {
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    **dict.fromkeys(MIDI_SUFFIXES, "midi"),
+}
 SAVE_AS_TEXT = "Save it as plain text (.txt)"
 UNPACK = "Unpack it and give the folder"
 SIGNATURES = (
@@ -42,6 +50,10 @@ OUR_FILES = {
 NOT_IN_TEXT = "[\x00-\x07\x0e-\x1a]"
 MAX_STRAY_SHARE = 0.03  # exports leave the odd NUL; even compressed data is 8% of these
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+def format_of(path: Path) -> Format:
+    return FORMAT_BY_SUFFIX.get(Path(path.name.lower().removesuffix(".gz")).suffix, "text")
 
 
 @contextmanager

@@ -15,20 +15,14 @@ from tinygen.config.schema import DataConfig, Format
 from tinygen.corpus import file_types
 from tinygen.corpus.builtin import builtin_file
 from tinygen.corpus.download import check_sha256, download
-from tinygen.corpus.progress import Progress, silent
+from tinygen.corpus.file_types import FORMAT_BY_SUFFIX, format_of
+from tinygen.corpus.progress import Progress
 from tinygen.errors import TinygenError, UsageError
 
 log = logging.getLogger(__name__)
 
 DOWNLOADS = Path("data")
 CACHE = DOWNLOADS / ".cache"
-FORMAT_BY_SUFFIX: dict[str, Format] = {
-    ".csv": "csv",
-    ".tsv": "csv",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    **dict.fromkeys(file_types.MIDI_SUFFIXES, "midi"),
-}
 PAPERWORK = re.compile("(?i)readme|licen[cs]e|copying|notice")
 
 
@@ -64,7 +58,7 @@ class Sources:
             names = phrases.listing([phrases.path(path) for path in self.skipped])
             entries = phrases.count(len(self.skipped), "item")
             log.warning(f"Skipped {entries} (hidden, not text, or not corpus): {names}")
-            if not self.music and any(_format_of(path) == "midi" for path in self.skipped):
+            if not self.music and any(format_of(path) == "midi" for path in self.skipped):
                 log.warning("To train on the MIDI files instead, set data.format to midi.")
 
 
@@ -81,14 +75,6 @@ def find_sources(data: DataConfig, progress: Progress) -> Sources:
     if data.transpose and not sources.music:
         raise UsageError("data.transpose is for MIDI, and this corpus is text. Remove it.")
     return sources
-
-
-def is_music(source: str) -> bool:
-    """As far as can be told now, with no download. The source need not exist yet."""
-    try:
-        return is_local(source) and find_sources(DataConfig(source=(source,)), silent).music
-    except (TinygenError, OSError, ValueError):
-        return False
 
 
 def corpus_name(source: str) -> str:
@@ -123,14 +109,14 @@ class _Finder:
             )
         self.skipped |= dict.fromkeys(barren)
         return [
-            SourceFile(path, self.data.format or _format_of(path)) for path in dict.fromkeys(paths)
+            SourceFile(path, self.data.format or format_of(path)) for path in dict.fromkeys(paths)
         ]
 
     def _expand(self, source: str, key: str, sha256: str | None) -> list[Path]:
         if _is_collection(source):
             return self._of_the_chosen_format(list(self._collect(Path(source))))
         path = self._single_file(source, key, sha256)
-        is_midi = (self.data.format or _format_of(path)) == "midi" and path.is_file()
+        is_midi = (self.data.format or format_of(path)) == "midi" and path.is_file()
         if not is_midi and (reason := file_types.why_not_text(path, self.data.encoding)):
             raise TinygenError(f"{path} {reason}.")
         return [path]
@@ -141,10 +127,7 @@ class _Finder:
         if not is_local(source):
             return download(source, DOWNLOADS, sha256, self.progress)
         if not Path(source).exists():
-            raise UsageError(
-                f"There is no file or folder {source} ({key}). Paths in a config are relative "
-                "to the config file; paths on the command line, to the working folder."
-            )
+            raise UsageError(_missing(Path(source), key))
         check_sha256(Path(source), sha256, source)
         return Path(source)
 
@@ -176,7 +159,7 @@ class _Finder:
             return False
         if entry.is_dir():
             return not (file_types.is_tinygen_folder(entry) or file_types.holds_dependencies(entry))
-        if _format_of(entry) == "midi":
+        if format_of(entry) == "midi":
             return entry.is_file()
         is_text = file_types.why_not_text(entry, self.data.encoding) is None
         return is_text and not file_types.is_tinygen_file(entry)
@@ -184,15 +167,25 @@ class _Finder:
     def _of_the_chosen_format(self, paths: list[Path]) -> list[Path]:
         """`format: csv` on a folder means its tables, and not the README beside them."""
         chosen = self.data.format or ("midi" if _is_mostly_midi(paths) else None)
-        kept = [path for path in paths if _format_of(path) == chosen]
+        kept = [path for path in paths if format_of(path) == chosen]
         if chosen != "midi" and not (kept and chosen in FORMAT_BY_SUFFIX.values()):
-            kept = [path for path in paths if _format_of(path) != "midi"]
+            kept = [path for path in paths if format_of(path) != "midi"]
         self.skipped |= dict.fromkeys(_in_order([*{*paths} - {*kept}]))
         return kept
 
 
+def _missing(path: Path, key: str) -> str:
+    advice = (
+        "A name with spaces needs quotes. Paths in a config are relative to the config file; "
+        "on the command line, to the working folder."
+    )
+    if meant := phrases.lookalike(path):
+        advice = f"Did you mean {phrases.argument(meant)}?"
+    return f"There is no file or folder {phrases.path(path)} ({key}). {advice}"
+
+
 def _is_mostly_midi(paths: list[Path]) -> bool:
-    formats = [_format_of(path) for path in paths if not PAPERWORK.match(path.name)]
+    formats = [format_of(path) for path in paths if not PAPERWORK.match(path.name)]
     return formats.count("midi") > len(formats) / 2
 
 
@@ -212,10 +205,6 @@ def _split_glob(path: Path) -> tuple[Path, str]:
     """The part that exists is literal, even if it has brackets. The rest is the pattern."""
     root = next(folder for folder in (path, *path.parents) if folder.exists())
     return root, "/".join(path.relative_to(root).parts)
-
-
-def _format_of(path: Path) -> Format:
-    return FORMAT_BY_SUFFIX.get(Path(path.name.lower().removesuffix(".gz")).suffix, "text")
 
 
 def _refuse_mixture(found: list[SourceFile]) -> None:

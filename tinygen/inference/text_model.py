@@ -1,7 +1,7 @@
 """A decoder and its tokenizer together: text in, text or scores out."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ from tinygen.model.shape import Shape
 from tinygen.storage import catalogue
 from tinygen.storage.hugging_face import read_model
 from tinygen.storage.model_folder import SampleRules
+
+Echo = Callable[[str, str, bool], None]  # a sample's prompt, more of its text, and whether it ends
 
 MAX_BATCH_TOKENS = 32_768
 MAX_CACHE_BYTES = 1_500_000_000
@@ -68,11 +70,15 @@ class TextModel:
         """The continuation as it is made, in whole characters."""
         return (piece.text for piece in self.pieces([prompt], load_sampling(options)) if piece.text)
 
-    def samples(self, prompts: Sequence[str], sampling: Sampling) -> Iterator[Sample]:
-        """In order, each as soon as it is whole."""
+    def samples(
+        self, prompts: Sequence[str], sampling: Sampling, echo: Echo | None = None
+    ) -> Iterator[Sample]:
+        """In order, each as soon as it is whole. `echo` hears of each piece meanwhile."""
         texts: list[str] = []
         for piece in self.pieces(prompts, sampling):
             texts.append(piece.text)
+            if echo:
+                echo(prompts[piece.sample], piece.text, bool(piece.reason))
             if piece.reason:
                 yield Sample(prompts[piece.sample], "".join(texts), piece.reason)
                 texts = []

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from tinygen.config.loading import HUB_PREFIX, Location
+from tinygen import phrases
+from tinygen.config.loading import HUB_PREFIX, Location, is_config_file
 from tinygen.corpus.prepared import Corpus
 from tinygen.errors import TinygenError, UsageError
 from tinygen.storage import model_config
@@ -71,8 +72,8 @@ def locate(given: Location | None) -> Model:
     if given is None:
         if not (runs := list_runs()):
             raise TinygenError(
-                f"There are no runs in {RUNS_FOLDER}/. Start one with `tinygen train FILE`, "
-                "or give the path of a run."
+                f"There are no runs in {RUNS_FOLDER.absolute()}. Go to the folder that you trained "
+                "in, give the path of a run, or start one with `tinygen train FILE`."
             )
         log.info(f"Using {runs[0].path}, the newest run.")
         return runs[0]
@@ -85,10 +86,30 @@ def locate(given: Location | None) -> Model:
             return Checkpoint(path)
         if (path / model_config.CONFIG_FILE).exists():
             return Foreign(str(path))
-    raise UsageError(
-        f"{name} is neither a run, a checkpoint nor a Hugging Face folder. `tinygen runs` lists "
-        "the runs, and a model on the hub is written hf:OWNER/NAME. "
-        "Text goes after a flag: --prompt to continue it, or --data to score it."
+    raise UsageError(_why_not_a_model(name))
+
+
+def _why_not_a_model(name: str) -> str:
+    path, instead = Path(name), "Leave it out for the newest run, or see `tinygen runs`."
+    if is_config_file(path):
+        return (
+            f"{name} is a config, not a run. {instead} To resume by its config: "
+            f"tinygen train {phrases.argument(path)} --resume"
+        )
+    if path.is_file():
+        return (
+            f"{name} is a file, and a model is a folder. {instead} A file of text goes after a "
+            "flag: --prompt-file to continue it, or --data to score it."
+        )
+    problem = (
+        f"{phrases.excerpt(name, 200)} is neither a run, a checkpoint nor a Hugging Face folder."
+    )
+    for meant in (phrases.lookalike(path), phrases.lookalike(RUNS_FOLDER / name)):
+        if meant and (Run(meant).exists() or is_step_folder(meant)):
+            return f"{problem} Did you mean {phrases.argument(meant)}?"
+    return (
+        f"{problem} {instead} A model on the hub is written hf:OWNER/NAME, and text to continue "
+        "goes after --prompt."
     )
 
 

@@ -3,10 +3,24 @@
 from pathlib import Path
 
 from tinygen import phrases
+from tinygen.config.schema import ExportFormat, FloatType
 from tinygen.errors import UsageError
 from tinygen.storage import model_folder
 from tinygen.storage.checkpoint import MANIFEST_FILE
 from tinygen.storage.run import Run, is_step_folder
+
+FORMAT_BY_SUFFIX: dict[str, ExportFormat] = {"": "hf", ".gguf": "gguf"}
+
+
+def format_for(out: Path, asked: ExportFormat | None, dtype: FloatType) -> ExportFormat:
+    chosen = asked or FORMAT_BY_SUFFIX.get(out.suffix.lower())
+    if chosen is None:
+        raise UsageError(f"The name {out} does not tell the format. Add --format hf or gguf.")
+    if (chosen, dtype) not in (("hf", "f32"), ("gguf", "f32"), ("gguf", "f16")):
+        raise UsageError(
+            f"Export writes hf in f32, or gguf in f32 or f16; not {chosen} in {dtype}."
+        )
+    return chosen
 
 
 def refuse_to_overwrite(out: Path, is_folder: bool, force: bool) -> None:

@@ -2,18 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tinygen.corpus.progress import Progress, silent
+from tinygen.planning.plan import Plan
 from tinygen.storage.metrics import Row
 from tinygen.storage.run import Run
-
-if TYPE_CHECKING:
-    from tinygen.planning.plan import Plan
 
 
 @dataclass(frozen=True)
 class Watcher:
     progress: Progress = silent
-    planned: Callable[["Plan", Run, int], None] = lambda plan, run, processes: None
+    planned: Callable[[Plan, Run, int], None] = lambda plan, run, processes: None
     stepped: Callable[[Row], None] = lambda row: None

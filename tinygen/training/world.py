@@ -1,6 +1,7 @@
 """The processes that train one run together. A lone process is a world of size one."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -73,9 +74,11 @@ class World:
             return model
         nccl = device.type == "cuda" and distributed.is_nccl_available()
         group = distributed.new_group(backend="nccl") if nccl else None
-        return nn.parallel.DistributedDataParallel(
-            model, process_group=group, broadcast_buffers=False
-        )
+        with warnings.catch_warnings():  # torch 2.13 has a new name for this, which 2.11 lacks
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+            return nn.parallel.DistributedDataParallel(
+                model, process_group=group, broadcast_buffers=False
+            )
 
     def gather(self, value: float) -> list[float]:
         """Every process's value, in order of rank."""

@@ -11,12 +11,12 @@ def format_hint(start: str) -> str | None:
     if re.match(r'\s*(\[\s*)?\{\s*"', start):
         looks, advice = (
             "JSON",
-            "the records of JSON Lines (one object a line), set data.format: jsonl",
+            "the records of JSON Lines (one object a line), add --set data.format=jsonl",
         )
     elif len(lines) >= 10 and is_table(lines[:10]):
-        looks, advice = "a table", "one column's cells as records, set data.format: csv"
+        looks, advice = "a table", "one column's cells as records, add --set data.format=csv"
     elif len(lines) >= 20 and sum(map(_is_list_item, lines)) > 0.95 * len(lines):
-        looks, advice = "a list", "each line as a record, set data.format: lines"
+        looks, advice = "a list", "each line as a record, add --set data.format=lines"
     else:
         return None
     return f"This looks like {looks}, but is read as running text. To learn {advice}."
