@@ -5,7 +5,7 @@ BIN := .venv/bin
 CORPUS ?=
 MINUTES ?= 1 3 10
 
-.PHONY: demo test bench install pins
+.PHONY: demo test trial docs bench install pins
 
 demo: install
 	$(BIN)/tinygen train configs/default.yaml
@@ -17,6 +17,14 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
+
+# Installs a wheel into a clean environment, and runs the README's commands there at a small size.
+trial: install
+	$(BIN)/pytest -m wheel tests/test_wheel.py
+
+docs: install
+	$(BIN)/python docs/tools/reference.py
+	$(BIN)/python docs/tools/mask_pictures.py
 
 bench: install
 	$(BIN)/python benchmarks/quality.py $(CORPUS) --plot data/bench.png --minutes $(MINUTES)

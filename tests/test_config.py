@@ -154,11 +154,6 @@ def test_shipped_configs_load_with_four_heads_or_for_music_eight(path):
     assert load_config(path).model.heads == (8 if "music" in path.name else 4)
 
 
-def test_the_manual_describes_every_key():
-    manual = (ROOT / "docs/configuration.md").read_text("utf-8")
-    assert [key for key in KEYS if f"`{key}`" not in manual] == []
-
-
 @pytest.mark.parametrize(
     "arguments",
     [

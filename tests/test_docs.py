@@ -1,8 +1,59 @@
 import re
+import shutil
 
-from helpers import ROOT
+import pytest
+import reference
+from helpers import ROOT, TINY, write_config
+from manual import PAGES, at_small_size, commands_in, shell_commands, write_users_files
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+import tinygen
+from tinygen.analysis import broken_masks
+from tinygen.config.loading import load_config, settings_of
+
+HELP = reference.help_texts()
+KEYS = set(settings_of(load_config("any.txt")))
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """What the examples take for granted: some files, a config, and three runs."""
+    folder = tmp_path_factory.mktemp("project")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        write_users_files()
+        for source in ("my-midi", "book.txt", write_config({"data.source": "book.txt"})):
+            tinygen.train(source, TINY)
+    return folder
+
+
+@pytest.mark.parametrize("page", reference.PAGES)
+def test_generated_pages_are_fresh(page):
+    assert (reference.DOCS / page).read_text("utf-8") == reference.fresh(page), "run `make docs`"
+
+
+@pytest.mark.parametrize("command", ["tinygen", *HELP])
+def test_the_examples_in_the_help_work(command, project, folder, cli, monkeypatch):
+    monkeypatch.setitem(broken_masks.SETTINGS, "train.steps", 2)
+    shutil.copytree(project, folder, dirs_exist_ok=True)
+    if command == "init":
+        (folder / "config.yaml").unlink()
+    examples = commands_in(HELP.get(command) or cli("--help").out)
+    assert examples
+    for arguments in examples:
+        assert command in ("tinygen", arguments[0])
+        cli(*at_small_size(arguments))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_pages_name_only_flags_keys_and_files_that_exist(page):
+    for command, *arguments in shell_commands(page):
+        flags = {argument for argument in arguments if argument.startswith("--")}
+        assert flags <= set(re.findall(r"--[\w-]+", HELP[command]))
+    text = page.read_text("utf-8")
+    keys = re.findall(r"[` ]((?:data|tokenizer|model|train)\.[a-z_0-9]+)[`=:]", text)
+    assert set(keys) - KEYS <= {"tokenizer.json", "model.safetensors"}
+    paths = re.findall(r"`(\w+/[\w/-]+\.(?:py|yaml))`", text)
+    assert [p for p in paths if not ((ROOT / p).exists() or (ROOT / "tinygen" / p).exists())] == []
 
 
 def test_the_python_examples_run(config, capsys):
@@ -15,11 +66,17 @@ def test_the_python_examples_run(config, capsys):
     assert "\nthis is a" in capsys.readouterr().out
 
 
-def test_links_lead_somewhere():
+def test_links_lead_to_pages_and_headings_that_exist():
+    def headings(page):
+        titles = re.findall(r"(?m)^#+ (.*)", page.read_text("utf-8"))
+        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
     links = [
-        page.parent / target
+        (page.parent / (target or page.name), heading)
         for page in PAGES
-        for target in re.findall(r"\]\(([^)#:]+)[#)]", page.read_text("utf-8"))
+        for target, heading in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text("utf-8"))
     ]
     assert len(links) > 7
-    assert [link for link in links if not link.exists()] == []
+    assert [path for path, _ in links if not path.exists()] == []
+    assert [(path, name) for path, name in links if name and name not in headings(path)] == []
+    assert set(PAGES[1:]) <= {path for path, _ in links}

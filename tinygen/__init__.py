@@ -11,7 +11,7 @@ from tinygen.errors import TinygenError
 if TYPE_CHECKING:
     from tinygen.api import export, load, resume, train
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["TinygenError", "export", "load", "resume", "train"]
 
 

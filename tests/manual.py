@@ -1,0 +1,45 @@
+"""The commands that the manual and the help show, and a small project to run them in."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+from helpers import ROOT, TINY, prose
+from midi_files import write_tunes
+
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def commands_in(text):
+    """Each line that begins with tinygen, as its arguments."""
+    lines = re.findall(r"(?m)^ *tinygen (.*)", text)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def shell_commands(page):
+    return commands_in("".join(re.findall(r"(?s)```sh\n(.*?)```", page.read_text("utf-8"))))
+
+
+def at_small_size(arguments):
+    """The same command, with any training cut down to a few steps of a tiny model."""
+    if arguments[0] == "resume":
+        return [*arguments, "--stop-at=25"]
+    if arguments[0] != "train":
+        return arguments
+    is_fine_tuning = any("model.pretrained" in argument for argument in arguments)
+    settings = {"model.seq_len": 32, "train.steps": 2} if is_fine_tuning else TINY
+    flags = [
+        f"--set={key}={value}" for key, value in (settings | {"train.minutes": "null"}).items()
+    ]
+    return [*arguments, *flags]
+
+
+def write_users_files():
+    Path("book.txt").write_text(prose(600))
+    Path("sequel.txt").write_text(prose(100, seed=1))
+    rows = (f"{number},{line}\n" for number, line in enumerate(prose(300).split("\n")))
+    Path("reviews.csv").write_text("id,body\n" + "".join(rows))
+    write_tunes("my-midi", 20)
+    shutil.copy(min(Path("my-midi").iterdir()), "opening.mid")
