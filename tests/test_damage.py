@@ -211,3 +211,14 @@ def test_loading_outlives_a_checkpoint_pruned_under_it(config, monkeypatch, capl
 def test_checkpoint_files_are_as_readable_as_any_other(config):
     modes = {path.stat().st_mode for path in tinygen.train(config).best.rglob("*.*")}
     assert modes == {Path(config).stat().st_mode}
+
+
+def test_the_metrics_reach_the_disk_before_their_checkpoint_does(config, monkeypatch):
+    run, flushed = tinygen.train(config, stop_at=3), []
+    monkeypatch.setattr(os, "fsync", lambda file: flushed.append(os.fstat(file)))
+    tinygen.resume(run, stop_at=4)
+    metrics, weights = (p.stat() for p in (run.metrics.path, run.latest / "model.safetensors"))
+    order = [(each.st_ino, each.st_size) for each in flushed]
+    assert (metrics.st_ino, metrics.st_size) in order[
+        : order.index((weights.st_ino, weights.st_size))
+    ]

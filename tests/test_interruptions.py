@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ from tinygen.storage.run import Run
 from tinygen.training.watcher import Watcher
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
+# Under nohup, the child would inherit the order to ignore them.
+HEAR_HANGUPS = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL) if os.name == "posix" else None
 ENDLESS = {"train.steps": 100_000, "model.dropout": 0.1}
 
 
@@ -22,7 +25,8 @@ def training(config, *flags):
     """A real process, some steps into a run that it will never finish."""
     settings = [f"--set={key}={value}" for key, value in ENDLESS.items()]
     run, command = Run(Path("checkpoints/book")), [*COMMAND, "train", config, *settings, *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    pipes = {"stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, preexec_fn=HEAR_HANGUPS, **pipes) as process:
         try:
             wait_until(lambda: len(list(run.metrics)) > 5, process)
             yield process, run

@@ -4,6 +4,7 @@ import pytest
 from helpers import corpus_of, documents, prose
 
 from tinygen.corpus import split
+from tinygen.corpus.chunks import CHUNK_CHARS
 from tinygen.errors import TinygenError
 
 
@@ -96,3 +97,11 @@ def test_a_lone_record_is_always_trained_on(folder):
         assert documents(corpus_of("a.txt", data__format="lines", data__val_fraction=0.5)) == [
             record
         ]
+
+
+def test_a_long_tail_is_held_out_whole_and_never_trained_on(folder):
+    (folder / "a.txt").write_text(text := prose(4000))
+    corpus = corpus_of("a.txt", data__val_fraction=0.4)
+    [train], [val] = documents(corpus), documents(corpus, "val")
+    assert len(val) > 3 * CHUNK_CHARS
+    assert train + val == text
