@@ -103,7 +103,7 @@ def _sustained(ends: NDArray[Any], track: Any, last_tick: int) -> NDArray[Any]:
     is_pedal = controls["number"] == SUSTAIN_PEDAL
     times, is_down = controls["time"][is_pedal], controls["value"][is_pedal] >= PEDAL_DOWN
     is_held = np.append(False, is_down)[times.searchsorted(ends)]  # by the last message before
-    lifts = np.append(times[~is_down], max(last_tick, ends.max(initial=0)))
+    lifts = np.append(times[~is_down].astype(np.int64), max(last_tick, ends.max(initial=0)))
     return np.where(is_held, lifts[lifts.searchsorted(ends)], ends)
 
 
