@@ -206,3 +206,11 @@ def test_a_short_run_learns_the_token_counts_of_the_whole_corpus(offset):
     assert gain > 0.15 if offset else abs(gain) < 1e-3
     resumed = tinygen.resume(tinygen.train("sequel.txt", settings, stop_at=1))
     assert same_bits(resumed.latest, run.latest)
+
+
+def test_no_gain_is_claimed_on_words_that_the_model_lacks(word_run, cli):
+    Path("other.txt").write_text(prose(200).upper())
+    flags = (f"--set=model.pretrained={word_run.path}", "--set=train.steps=10")
+    said = cli("train", "other.txt", *flags).out
+    assert "lacks so many of the words" in said
+    assert "% lower" not in said

@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -282,3 +283,12 @@ def test_short_windows_keep_their_share_of_a_shortened_run(config):
     run = tinygen.train(config, {"model.seq_len": 128, "train.steps": 1000}, stop_at=1)
     shortened = tinygen.resume(run, {"train.steps": 100}, stop_at=2)
     assert shortened.config.train.short_window_steps == 85
+
+
+def test_two_threads_resume_bit_for_bit_too(config, request):
+    """At a size where torch really shares the work out."""
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    settings = {"model.width": 96, "model.seq_len": 128, "model.dropout": 0.1, "train.steps": 4}
+    resumed = tinygen.resume(tinygen.train(config, settings, stop_at=2))
+    assert same_bits(resumed.latest, tinygen.train(config, settings).latest)

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from tinygen.storage.run import Run
     from tinygen.training.watcher import Watcher
 
+MANY_UNKNOWN = 0.2  # of the held-out tokens
+
 
 def train(
     sources: options.ConfigOrCorpus,
@@ -111,6 +113,8 @@ def _report(run: "Run", as_json: bool) -> None:
         if (before := run.pretrained_scores) and before.val_loss:
             gain = 1 - best.val_loss / before.val_loss
             verdict = f"{gain:.1%} lower" if gain > 0 else "no better: try a lower train.lr"
+            if (before.val_unknown_rate or 0) > MANY_UNKNOWN:  # predicting those is easy, and idle
+                verdict = "no measure, as it lacks so many of the words: train a fresh model"
             console.write(
                 f"Against {describe_validation(before, run)} before, that is {verdict}.\n"
             )
