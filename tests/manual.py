@@ -33,7 +33,7 @@ def at_small_size(arguments):
     flags = [
         f"--set={key}={value}" for key, value in (settings | {"train.minutes": "null"}).items()
     ]
-    return [*arguments, *flags]
+    return [*arguments, *flags, "--stop-at=10"]  # which leaves a `resume` something to do
 
 
 def write_users_files():

@@ -161,10 +161,10 @@ def test_each_batch_redraws_with_its_own_seeds(records_run, cli, monkeypatch):
     assert len(set(seeds)) == len(seeds) == 1 + 2 * 19
 
 
-def test_json_lines_are_written_as_each_batch_ends(text_run, cli, monkeypatch):
+def test_json_lines_are_written_while_later_samples_are_still_to_come(text_run, cli, monkeypatch):
     monkeypatch.setattr(text_model, "MAX_BATCH_TOKENS", 1)
     events, decode = [], text_model.decode
     monkeypatch.setattr(text_model, "decode", lambda *a: events.append("draw") or decode(*a))
     monkeypatch.setattr("tinygen.cli.console.write", lambda _: events.append("write"))
     cli("sample", text_run.path, "--count=3", "--max-tokens=2", "--json")
-    assert events == ["draw", "write"] * 3
+    assert events == ["draw", "write", "draw", "draw", "write", "write"]

@@ -22,7 +22,7 @@ def project(tmp_path_factory):
         patch.chdir(folder)
         write_users_files()
         for source in ("my-midi", "book.txt", write_config({"data.source": "book.txt"})):
-            tinygen.train(source, TINY)
+            tinygen.train(source, TINY, stop_at=5)
     return folder
 
 
@@ -41,7 +41,8 @@ def test_the_examples_in_the_help_work(command, project, folder, cli, monkeypatc
     assert examples
     for arguments in examples:
         assert command in ("tinygen", arguments[0])
-        cli(*at_small_size(arguments))
+        said = cli(*at_small_size(arguments)).err
+        assert command != "resume" or "resuming from step 5" in said
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -79,4 +80,4 @@ def test_links_lead_to_pages_and_headings_that_exist():
     assert len(links) > 7
     assert [path for path, _ in links if not path.exists()] == []
     assert [(path, name) for path, name in links if name and name not in headings(path)] == []
-    assert set(PAGES[1:]) <= {path for path, _ in links}
+    assert set(PAGES[1:]) <= {path for path, heading in links if not heading}

@@ -33,6 +33,9 @@ QUOTES = "put it in quotes"
         ("sample boko", "Did you mean checkpoints/book?"),
         ("sample checkpoints/book/step-00020", "Did you mean checkpoints/book/step-000020?"),
         ("resume config.yaml", "tinygen train config.yaml --resume"),
+        ("resume checkpoints/book/config.yaml", "Name its folder, checkpoints/book."),
+        ("sample checkpoints/book/step-000020/model.safetensors", "book/step-000020."),
+        ("train book.txt --epochs 3", f"{SETTING} train.minutes=VALUE"),
         ("eval book.txt", "--data to score it"),
         ("generate", "Try: tinygen sample"),
         ("export --out book.bin", "Add --format"),
@@ -40,6 +43,7 @@ QUOTES = "put it in quotes"
 )
 def test_a_mistake_is_answered_with_what_was_meant(typed, advice, cli, config):
     Path("My Novel.txt").write_text(prose(10))
+    Path("book.gguf").write_bytes(bytes(100))
     tinygen.train(config)
     assert advice in cli(*shlex.split(typed), code=2).err
 
@@ -51,6 +55,8 @@ def test_a_mistake_is_answered_with_what_was_meant(typed, advice, cli, config):
         "train config.yaml --stop-at 0",
         "train config.yaml --bogus",
         "sample --prompt hello --top-p 0",
+        "sample --prompt hello checkpoints/book --count 0",
+        "sample --prompt 'this is a' boko",
         "sample --prompt hello checkpoints/book --top-p 0",
     ],
 )

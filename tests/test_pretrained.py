@@ -220,5 +220,5 @@ def test_commands_take_a_folder(theirs, cli):
 
 
 def test_a_large_model_draws_fewer_samples_at_once():
-    assert text_model.batch_rows(Shape("gpt2", 50257, 1024, 48, 25, 1600, 6400)) == 2
-    assert text_model.batch_rows(Shape("modern", 1536, 512, 3, 4, 96, 192)) == 64
+    assert text_model.samples_at_once(Shape("gpt2", 50257, 1024, 48, 25, 1600, 6400)) == 2
+    assert text_model.samples_at_once(Shape("modern", 1536, 512, 3, 4, 96, 192)) == 64

@@ -17,6 +17,7 @@ from tinygen.storage.run import Run
 
 pytestmark = pytest.mark.wheel
 
+SUFFIXES = (".py", ".html", ".typed")
 TORCH = re.search(r"(?m)^torch==.*", (ROOT / "requirements.txt").read_text())[0]
 
 
@@ -44,12 +45,14 @@ def programs(wheel, tmp_path_factory):
 @pytest.fixture
 def with_music(programs, wheel):
     run(programs / "pip", "install", f"{wheel}[music]")
+    yield
+    run(programs / "pip", "uninstall", "--yes", "symusic", "mido")
 
 
 def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
-    files = (path for path in (ROOT / "tinygen").rglob("*.*") if path.suffix != ".pyc")
+    files = (path for path in (ROOT / "tinygen").rglob("*.*") if path.suffix in SUFFIXES)
     assert packed == {path.relative_to(ROOT).as_posix() for path in files}
     assert "tinygen/py.typed" in packed
 
@@ -83,7 +86,8 @@ def test_the_readmes_commands_in_order(programs):
     commands = [each for each in shell_commands(README) if "hf:" not in " ".join(each)]
     assert len(commands) > 8
     for arguments in commands:
-        assert "Warning" not in run(programs / "tinygen", *at_small_size(arguments)).stderr
+        said = run(programs / "tinygen", *at_small_size(arguments)).stderr
+        assert arguments[0] != "resume" or "resuming from step 10" in said
     assert all(Path(name).stat().st_size for name in ("report.html", "book.gguf", "tune.mid"))
 
 

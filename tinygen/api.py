@@ -93,10 +93,11 @@ def load_with_text(
     model: Location | None, device: Device | None
 ) -> tuple["TextModel", "TrainingText | None"]:
     """With what it was trained on, if it is in a run that still has that."""
-    from tinygen.analysis.copying import TrainingText
-
     target = catalogue.locate(model)
     corpus = catalogue.corpus_of(target)
+
+    from tinygen.analysis.copying import TrainingText
+
     return _load(target, device), TrainingText(corpus) if corpus else None
 
 

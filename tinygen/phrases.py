@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -75,14 +75,14 @@ def argument(location: Path) -> str:
     )
 
 
-def lookalike(missing: Path) -> Path | None:
+def lookalike(missing: Path, would_do: Callable[[Path], bool]) -> Path | None:
     """A neighbour whose name is nearly this one, or begins with it, as if cut short at a space."""
+    name = missing.name.casefold()
     try:
-        entries = islice(missing.parent.iterdir(), MOST_NEIGHBOURS)
-        by_name = {entry.name.casefold(): entry for entry in sorted(entries) if entry.exists()}
+        entries = sorted(islice(missing.parent.iterdir(), MOST_NEIGHBOURS))
+        by_name = {entry.name.casefold(): entry for entry in entries}
+        longer = [other for other in by_name if other.startswith((f"{name} ", f"{name}."))]
+        close = longer + difflib.get_close_matches(name, by_name, cutoff=0.75)
+        return next(filter(would_do, map(by_name.__getitem__, close)), None)
     except OSError:
         return None
-    name = missing.name.casefold()
-    longer = [other for other in by_name if other.startswith((f"{name} ", f"{name}."))]
-    close = longer or difflib.get_close_matches(name, by_name, n=1, cutoff=0.75)
-    return by_name[close[0]] if close else None

@@ -36,9 +36,12 @@ def advice_on(arguments: Sequence[str], error: str = "") -> str | None:
 
 
 def _has_loose_words(arguments: list[str], error: str) -> bool:
-    """Whether the word after a prompt is what the command tripped over."""
-    after = (b for a, b in zip(arguments, arguments[2:], strict=False) if a == "--prompt")
-    return any(not word.startswith("-") and (word in error or not error) for word in after)
+    """Whether the word after a one-word prompt is what the command tripped over."""
+    for flag, prompt, word in zip(arguments, arguments[1:], arguments[2:], strict=False):
+        is_word = not (word.startswith("-") or "/" in word)
+        if flag == "--prompt" and " " not in prompt and is_word and (word in error or not error):
+            return True
+    return False
 
 
 def _stray_setting(arguments: list[str]) -> str | None:

@@ -14,12 +14,13 @@ from tinygen.analysis import novelty
 from tinygen.analysis.copying import Copied, TrainingText, describe_copying
 from tinygen.cli import console, sample_music
 from tinygen.config.schema import Sampling
-from tinygen.inference.text_model import Sample, TextModel, batch_rows
+from tinygen.inference.text_model import Sample, TextModel, samples_at_once
 
 Write = Callable[[str], object]
 Drawn = tuple[Sample, Copied | None]
 
 RULE = "---\n"
+SAMPLES_PER_SEARCH = 4096  # at most. Each search reads the whole training text.
 
 
 @dataclass(frozen=True)
@@ -68,11 +69,13 @@ class Output:
             yield from ((sample, None) for sample in samples)
             return
         seeds = np.random.default_rng(self.sampling.seed)
-        while batch := [*islice(samples, batch_rows(self.model.decoder.shape))]:
+        size = samples_at_once(self.model.decoder.shape)  # the first results come soon
+        while batch := [*islice(samples, size)]:
             drawn = [*zip(batch, text.find(batch), strict=True)]
             if self.novel:
                 drawn = novelty.renewed(drawn, self.model, self.sampling, text, seeds)
             yield from drawn
+            size = min(2 * size, SAMPLES_PER_SEARCH)
 
     def _remark(self, drawn: list[Drawn]) -> None:
         tokenizer = self.model.tokenizer
@@ -94,14 +97,16 @@ class _Printer:
     def __init__(self, write: Write, records: bool) -> None:
         self.write = write
         self.is_multiline = not records
-        self.opening: str | None = ""  # before the next prompt; None in the middle of a sample
+        self.is_first = self.is_between_samples = True
 
     def add(self, prompt: str, text: str, ends: bool) -> None:
-        if self.opening is not None:
-            text = self.opening + prompt + text
+        if self.is_between_samples:
+            text = prompt + text
+            if self.is_multiline and not self.is_first:
+                self.write(RULE)
         self.write(text + "\n" if ends else text)
         self.is_multiline |= "\n" in text
-        self.opening = (RULE if self.is_multiline else "") if ends else None
+        self.is_first, self.is_between_samples = False, ends
 
 
 def _as_json(sample: Sample, copied: Copied | None) -> dict[str, Any]:

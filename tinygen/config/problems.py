@@ -22,7 +22,7 @@ SYNONYMS = {
     "sequence_length": "seq_len",
     "learning_rate": "lr",
     "max_iters": "steps",
-    "epochs": "steps",
+    "epochs": "minutes",
     "corpus": "source",
     "column": "field",
 }

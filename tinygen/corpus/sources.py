@@ -127,9 +127,18 @@ class _Finder:
         if not is_local(source):
             return download(source, DOWNLOADS, sha256, self.progress)
         if not Path(source).exists():
-            raise UsageError(_missing(Path(source), key))
+            raise UsageError(self._missing(Path(source), key))
         check_sha256(Path(source), sha256, source)
         return Path(source)
+
+    def _missing(self, path: Path, key: str) -> str:
+        advice = (
+            "A name with spaces needs quotes. Paths in a config are relative to the config file; "
+            "on the command line, to the working folder."
+        )
+        if meant := phrases.lookalike(path, self._is_wanted):
+            advice = f"Did you mean {phrases.argument(meant)}?"
+        return f"There is no file or folder {phrases.path(path)} ({key}). {advice}"
 
     def _collect(self, path: Path) -> Iterator[Path]:
         root, pattern = _split_glob(path)
@@ -172,16 +181,6 @@ class _Finder:
             kept = [path for path in paths if format_of(path) != "midi"]
         self.skipped |= dict.fromkeys(_in_order([*{*paths} - {*kept}]))
         return kept
-
-
-def _missing(path: Path, key: str) -> str:
-    advice = (
-        "A name with spaces needs quotes. Paths in a config are relative to the config file; "
-        "on the command line, to the working folder."
-    )
-    if meant := phrases.lookalike(path):
-        advice = f"Did you mean {phrases.argument(meant)}?"
-    return f"There is no file or folder {phrases.path(path)} ({key}). {advice}"
 
 
 def _is_mostly_midi(paths: list[Path]) -> bool:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from tinygen.inference.sampling import Scores
+from tinygen.inference.sampling import ByToken
 from tinygen.model import masks
 from tinygen.model.decoder import Decoder
 
-Choose = Callable[[Scores], list[int]]
+Choose = Callable[[ByToken], list[int]]
 
 
 def decode(decoder: Decoder, prompts: Sequence[list[int]], choose: Choose) -> Iterator[list[int]]:

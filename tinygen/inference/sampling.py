@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from tinygen.config.schema import Sampling
 from tinygen.inference.prompts import Prompt
 
-Scores = NDArray[np.float64]  # (B, V)
+ByToken = NDArray[np.float64]  # (B, V)
 
 
 class Sampler:
@@ -37,7 +37,7 @@ class Sampler:
             if prompt.first_choices is not None:
                 self.bar[row, ~np.isin(np.arange(vocab_size), prompt.first_choices)] = -np.inf
 
-    def __call__(self, logits: Scores) -> list[int]:
+    def __call__(self, logits: ByToken) -> list[int]:
         logits = penalise_repeats(logits, self.seen, self.sampling.repetition_penalty) + self.bar
         self.bar = self.lasting_bar
         if self.owed.any():
@@ -57,15 +57,15 @@ class Sampler:
         return tokens
 
 
-def penalise_repeats(logits: Scores, seen: NDArray[np.bool_], penalty: float) -> Scores:
+def penalise_repeats(logits: ByToken, seen: NDArray[np.bool_], penalty: float) -> ByToken:
     if penalty == 1:
         return logits
     return np.where(seen, np.where(logits > 0, logits / penalty, logits * penalty), logits)
 
 
-def odds(logits: Scores, sampling: Sampling) -> Scores:
+def odds(logits: ByToken, sampling: Sampling) -> ByToken:
     """Each token's chance against the likeliest's, after temperature, top-k, top-p and min-p."""
-    weights: Scores = logits - logits.max(axis=1, keepdims=True)
+    weights: ByToken = logits - logits.max(axis=1, keepdims=True)
     with np.errstate(over="ignore"):  # a temperature near zero
         weights /= sampling.temperature
     np.exp(weights, out=weights)

@@ -93,7 +93,7 @@ class TextModel:
             for prompt in dict.fromkeys(prompts)
         }
         seeds = np.random.SeedSequence(sampling.seed)
-        rows = batch_rows(shape)
+        rows = samples_at_once(shape)
         for first in range(0, len(prompts), rows):
             batch = [prepared[prompt] for prompt in prompts[first : first + rows]]
             yield from _in_order(self._batch_pieces(batch, first, sampling, seeds), first)
@@ -127,7 +127,7 @@ class TextModel:
                 return
 
 
-def batch_rows(shape: Shape) -> int:
+def samples_at_once(shape: Shape) -> int:
     """How many samples are drawn at once. The rest wait their turn."""
     token_bytes = 2 * 4 * shape.layers * shape.width  # a key and a value, in fp32
     return max(1, min(MAX_BATCH_TOKENS, MAX_CACHE_BYTES // token_bytes) // shape.seq_len)

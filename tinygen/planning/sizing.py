@@ -45,7 +45,7 @@ SMALLEST_USEFUL_PARAMETERS = 40_000
 MIN_STEPS = 100
 VALIDATION_SHARE = 0.05  # of the arithmetic
 LONG_ROW = 128  # tokens; enough to cut into windows, or to hold something worth copying
-MAX_SEQ_LEN = 512
+LONGEST_ROW = 512
 SHORT_SHARE = 0.85  # of the steps
 COMPILE_PAYS_FROM_FLOPS = 3e15
 CPU_BF16_PAYS_FROM_FLOPS_PER_STEP = 1e9
@@ -160,14 +160,14 @@ def _useful_epochs(tokens: int) -> float:
 
 def record_seq_len(tokens: Tokens) -> int:
     longest = int(tokens.lengths().max())
-    return int(_clamp(32 * math.ceil(longest / 32), 32, MAX_SEQ_LEN))
+    return int(_clamp(32 * math.ceil(longest / 32), 32, LONGEST_ROW))
 
 
 def _seq_len(tokens: Tokens) -> int:
     if tokens.records:
         return record_seq_len(tokens)
     power_of_two = 2 ** round(math.log2(1.6 * math.sqrt(len(tokens.ids))))
-    return int(_clamp(power_of_two, 32, MAX_SEQ_LEN))
+    return int(_clamp(power_of_two, 32, LONGEST_ROW))
 
 
 def batch_rows(tokens_seen: float, corpus_tokens: int, seq_len: int) -> int:

@@ -91,6 +91,8 @@ def locate(given: Location | None) -> Model:
 
 def _why_not_a_model(name: str) -> str:
     path, instead = Path(name), "Leave it out for the newest run, or see `tinygen runs`."
+    if path.is_file() and (Run(path.parent).exists() or is_step_folder(path.parent)):
+        return f"{name} is only part of a model. Name its folder, {phrases.argument(path.parent)}."
     if is_config_file(path):
         return (
             f"{name} is a config, not a run. {instead} To resume by its config: "
@@ -104,8 +106,8 @@ def _why_not_a_model(name: str) -> str:
     problem = (
         f"{phrases.excerpt(name, 200)} is neither a run, a checkpoint nor a Hugging Face folder."
     )
-    for meant in (phrases.lookalike(path), phrases.lookalike(RUNS_FOLDER / name)):
-        if meant and (Run(meant).exists() or is_step_folder(meant)):
+    for place in (path, RUNS_FOLDER / name):
+        if meant := phrases.lookalike(place, lambda p: Run(p).exists() or is_step_folder(p)):
             return f"{problem} Did you mean {phrases.argument(meant)}?"
     return (
         f"{problem} {instead} A model on the hub is written hf:OWNER/NAME, and text to continue "

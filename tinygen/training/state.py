@@ -55,6 +55,7 @@ class TrainState:
         self.step, self.last_batch = self.step + 1, batch
 
         if self.step == recipe.steps and self.plan.pretrained and self.plan.epochs < 1:
+            # The last word of a short fine-tuning run: what counting tells of the text unread.
             match_frequencies(self.decoder, self.plan)
         return loss.where(norm.isfinite(), math.nan)
 
