@@ -36,13 +36,20 @@ QUOTES = "put it in quotes"
         ("resume checkpoints/book/config.yaml", "Name its folder, checkpoints/book."),
         ("sample checkpoints/book/step-000020/model.safetensors", "book/step-000020."),
         ("train book.txt --epochs 3", f"{SETTING} train.minutes=VALUE"),
-        ("eval book.txt", "--data to score it"),
+        ("eval book.txt", "`eval --data`"),
+        ("sample book.gguf", "is for llama.cpp"),
+        ("train config.yaml.txt", "Rename it to end in .yaml"),
+        ("train --resume", "tinygen resume"),
+        ("train --config config.yaml", "tinygen train config.yaml"),
+        ("export --format gguf --out book.txt", "tinygen overwrites nothing"),
         ("generate", "Try: tinygen sample"),
         ("export --out book.bin", "Add --format"),
     ],
 )
 def test_a_mistake_is_answered_with_what_was_meant(typed, advice, cli, config):
     Path("My Novel.txt").write_text(prose(10))
+    Path("My Novel (1).txt").write_text(prose(10))
+    Path("config.yaml.txt").write_bytes(Path(config).read_bytes())
     Path("book.gguf").write_bytes(bytes(100))
     tinygen.train(config)
     assert advice in cli(*shlex.split(typed), code=2).err
@@ -70,8 +77,19 @@ def test_no_advice_is_given_that_was_already_followed(typed, cli, config):
 def test_someone_without_a_config_is_shown_how_to_set_a_key(cli):
     Path("a.csv").write_text("id,body\n1,some words\n")
     assert f"{SETTING} data.field=VALUE" in cli("train", "a.csv", code=1).err
-    cli("init", "a.csv")
+    assert "there is no field 'text'" in cli("init", "a.csv").err
     assert SETTING not in cli("train", "config.yaml", code=1).err
+
+
+def test_training_on_a_run_is_answered_with_resume(cli, config):
+    tinygen.train(config)
+    assert "tinygen resume checkpoints/book" in cli("train", "checkpoints/book", code=1).err
+
+
+def test_the_head_that_ignores_the_prompt_says_so(cli, config):
+    tinygen.train(config, {"model.width": 64, "model.copy_heads": 2, "train.steps": 1})
+    assert "wired" in cli("attention", "--prompt=this is a").err
+    assert "wired" not in cli("attention", "--prompt=this is a", "--head=2").err
 
 
 def test_init_mentions_a_missing_corpus_and_still_writes_the_config(cli):

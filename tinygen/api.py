@@ -1,6 +1,7 @@
 """One function for each verb. Each checks its settings before it imports torch."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -144,9 +145,13 @@ def check(model: Location | None = None, device: Device | None = None) -> list["
 
 
 def attention(model: Location | None, prompt: str, device: Device | None = None) -> "Attention":
+    target = catalogue.locate(model)
+    run = catalogue.run_of(target)
+
     from tinygen.analysis.attention import attention_to_prompt
 
-    return attention_to_prompt(load(model, device), prompt)
+    seen = attention_to_prompt(_load(target, device), prompt)
+    return replace(seen, first_head_is_wired=bool(run and run.config.model.copy_heads))
 
 
 def report(runs: Sequence[Location], out: Path, device: Device | None = None) -> list["Inspection"]:

@@ -82,7 +82,7 @@ def lookalike(missing: Path, would_do: Callable[[Path], bool]) -> Path | None:
         entries = sorted(islice(missing.parent.iterdir(), MOST_NEIGHBOURS))
         by_name = {entry.name.casefold(): entry for entry in entries}
         longer = [other for other in by_name if other.startswith((f"{name} ", f"{name}."))]
-        close = longer + difflib.get_close_matches(name, by_name, cutoff=0.75)
+        close = sorted(longer, key=len) + difflib.get_close_matches(name, by_name, cutoff=0.75)
         return next(filter(would_do, map(by_name.__getitem__, close)), None)
     except OSError:
         return None

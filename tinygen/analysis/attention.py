@@ -27,6 +27,7 @@ class Attention:
     scores: NDArray[np.float32]  # (layers, H, T, T), before the mask
     visible: NDArray[np.bool_]  # (layers, T, T), the mask
     weights: NDArray[np.float32]  # (layers, H, T, T)
+    first_head_is_wired: bool = False  # see `model.induction`
 
     def require_head(self, layer: int, head: int) -> None:
         """Both count from 1."""
@@ -62,8 +63,13 @@ def attention_to(model: TextModel, ids: list[int]) -> Attention:
         for block in cast(list[Block], model.decoder.blocks):
             stack.enter_context(block.attention.register_forward_pre_hook(listen))
         model.decoder.states(torch.tensor([ids], device=model.decoder.device), weights=weights)
-    arrays = (torch.cat(layers).cpu().numpy() for layers in (scores, visible, weights))
-    return Attention(_labels(ids, model.tokenizer), *arrays)
+    return Attention(
+        _labels(ids, model.tokenizer), _stacked(scores), _stacked(visible), _stacked(weights)
+    )
+
+
+def _stacked(layers: list[Tensor]) -> NDArray[Any]:
+    return torch.cat(layers).cpu().numpy()
 
 
 def _labels(ids: list[int], tokenizer: Tokenizer) -> list[str]:

@@ -1,12 +1,15 @@
 """After a failed command, what the user probably meant to type."""
 
 import re
+import shlex
 from collections.abc import Sequence
 from itertools import pairwise
+from pathlib import Path
 
 from tinygen.config.loading import is_config_file
 from tinygen.config.problems import key_called
 from tinygen.config.schema import SECTIONS
+from tinygen.corpus.file_types import is_tinygen_folder
 
 TAKE_SETTINGS = ("train", "resume", "tokenize")
 OTHER_NAMES = {
@@ -29,6 +32,12 @@ def advice_on(arguments: Sequence[str], error: str = "") -> str | None:
             return f"Try: tinygen {OTHER_NAMES[command]}"
         case ["sample" | "attention", *rest] if _has_loose_words(rest, error):
             return 'If the prompt has several words, put it in quotes: --prompt "this is a"'
+        case ["train", "--resume"]:
+            return "To go on with the newest run: tinygen resume"
+        case ["train", "--config" | "-c" | "--data", path, *_]:
+            return f"A config or a corpus needs no flag: tinygen train {shlex.quote(path)}"
+        case ["train", path, *_] if "No text files" in error and is_tinygen_folder(Path(path)):
+            return f"That is a run. To go on with it: tinygen resume {shlex.quote(path)}"
         case [command, *rest] if command in TAKE_SETTINGS:
             key = _stray_setting(rest) or _advised_key(rest, error)
             return key and f"To change a setting, add --set {key}=VALUE"

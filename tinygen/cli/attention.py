@@ -47,6 +47,8 @@ def attention(
     else:
         layers, heads = seen.weights.shape[:2]
         console.say(f"Layer {layer} of {layers}, head {head} of {heads}. Each row adds up to one.")
+        if seen.first_head_is_wired and layer == head == 1:
+            console.say("This head is wired to look one token back in any prompt. Try --head 2.")
         console.write(_triangle(seen.labels, weights))
     if out:
         from tinygen.analysis.attention_picture import attention_picture

@@ -22,7 +22,7 @@ def export(
     dtype: Annotated[
         Literal["f32", "f16"], typer.Option(help="For gguf. f16 halves the file.")
     ] = "f32",
-    force: Annotated[bool, typer.Option("--force", help="Replace an earlier export.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite files at --out.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Write a model out for transformers, llama.cpp or Ollama.
@@ -40,4 +40,5 @@ def export(
     if as_json:
         console.write_json({"out": str(out), "format": export_format, "dtype": dtype})
     else:
-        console.write(f"Wrote {phrases.path(out)}\n")
+        kind = "a GGUF file" if export_format == "gguf" else "a Hugging Face folder"
+        console.write(f"Wrote {phrases.path(out)}, {kind}.\n")

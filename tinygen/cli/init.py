@@ -28,22 +28,16 @@ def init(
     Example:
       tinygen init book.txt
     """
-    from tinygen.config.loading import is_local, load_config
     from tinygen.config.template import starter_config
     from tinygen.corpus.builtin import PYTHON_REFERENCE
-    from tinygen.corpus.progress import silent
-    from tinygen.corpus.sources import find_sources
+    from tinygen.corpus.survey import glance_at
 
     if CONFIG.exists():
         raise UsageError(f"{CONFIG} already exists. Edit it, or rename it first.")
-    source = corpus or PYTHON_REFERENCE
-    try:  # with no download
-        music = (
-            is_local(source)
-            and find_sources(load_config({"data.source": source}).data, silent).music
-        )
+    source, music = corpus or PYTHON_REFERENCE, False
+    try:
+        music = glance_at(source) == "midi"
     except (TinygenError, OSError) as problem:  # the corpus may be still to come
-        music = False
         console.say(f"Put this right before training: {problem}")
     files.write_text(CONFIG, starter_config(source, music))
     console.write(f"Wrote {CONFIG}. To train: tinygen train {CONFIG}\n")

@@ -1,7 +1,5 @@
 """`tinygen runs`."""
 
-import sys
-
 from tinygen.cli import console, options
 
 
@@ -35,4 +33,4 @@ def runs(as_json: options.Json = False) -> None:
                 f"{run.info.last_started.astimezone():%Y-%m-%d %H:%M}",
             )
         )
-    console.write(table(rows, width=console.width_of(sys.stdout)))
+    console.write(table(rows))

@@ -32,7 +32,8 @@ def typed_prompts() -> Iterator[str]:
         return
     with suppress(ImportError):  # Windows has line editing without it
         import readline  # noqa: F401
-    with suppress(EOFError):
+    console.say("Type a prompt, or Ctrl-D to leave.")
+    with suppress(EOFError, KeyboardInterrupt):
         while True:
             yield input("prompt> ")
     console.say()

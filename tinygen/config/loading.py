@@ -18,6 +18,7 @@ Settings = dict[str, Any]  # flat, by dotted key: {"model.heads": 4}
 
 HUB_PREFIX = "hf:"
 PATH_KEYS = ("data.source", "data.val_source", "tokenizer.path", "model.pretrained")
+MISNAMED_CONFIG_BYTES = 8192  # anything longer is not worth parsing on suspicion
 BUDGET_KEYS = ("train.steps", "train.minutes")
 
 
@@ -29,6 +30,8 @@ def load_config(given: ConfigLike, overrides: Mapping[str, Any] | None = None) -
     else:
         locations = [given] if isinstance(given, str | os.PathLike) else list(given)
         if not any(map(is_config_file, locations)):
+            if len(locations) == 1:
+                _refuse_misnamed_config(Path(locations[0]))
             settings = anchor_paths({"data.source": locations}, Path.cwd())
         elif len(locations) == 1:
             origin, path = os.fspath(locations[0]), Path(locations[0])
@@ -160,3 +163,15 @@ def is_local(source: str) -> bool:
 
 def is_config_file(location: Location) -> bool:
     return is_local(os.fspath(location)) and Path(location).suffix.lower() in (".yaml", ".yml")
+
+
+def _refuse_misnamed_config(path: Path) -> None:
+    """Such as the config.yaml.txt that Notepad saves, which would otherwise be the corpus."""
+    try:
+        is_config = path.stat().st_size < MISNAMED_CONFIG_BYTES and "data.source" in read_settings(
+            path
+        )
+    except (UsageError, OSError, ValueError):
+        return
+    if is_config:
+        raise UsageError(f"{path} holds a config, not a corpus. Rename it to end in .yaml.")

@@ -35,8 +35,8 @@ def _hint(error: yaml.MarkedYAMLError) -> str:
     if isinstance(error, _Refused):
         return ""
     return (
-        " Indent with spaces, put a space after each colon, and put a value with"
-        " * : # or \\ in 'single quotes'."
+        " Check that line and the one above. Indent with spaces, put a space after each colon,"
+        " and put a value with * : # or \\ in 'single quotes'."
     )
 
 

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tinygen import phrases
-from tinygen.config.schema import DataConfig
+from tinygen.config.loading import is_local, load_config
+from tinygen.config.schema import DataConfig, Format
 from tinygen.corpus import events
-from tinygen.corpus.progress import Progress
+from tinygen.corpus.progress import Progress, silent
 from tinygen.corpus.readers.hints import format_hint
 from tinygen.corpus.readers.records import read_records
 from tinygen.corpus.readers.text_files import read_blocks
-from tinygen.corpus.sources import SourceFile, Sources
+from tinygen.corpus.sources import SourceFile, Sources, find_sources
 from tinygen.errors import TinygenError
 
 PROGRESS_BYTES = 1 << 20
@@ -66,6 +67,17 @@ def survey(sources: Sources, data: DataConfig, progress: Progress) -> Survey:
         hint = format_hint(next(read_blocks(largest.file.path, data.encoding))[:20_000])
         notes += [hint] if hint else []
     return Survey(train, val, notes)
+
+
+def glance_at(source: str) -> Format | None:
+    """Its format, or None if that would take a download. Raises if its start does not read."""
+    if not is_local(source):
+        return None
+    data = load_config({"data.source": source}).data
+    first = find_sources(data, silent).train[0]
+    if first.format != "midi":
+        next(read_records(first, data, note=lambda _: None), None)
+    return first.format
 
 
 class _Surveyor:

@@ -48,7 +48,7 @@ def named_by(config: Config) -> Pretrained | None:
     except UsageError:
         raise UsageError(
             f"There is no model at {config.model.pretrained} (model.pretrained). Name a run, a "
-            "checkpoint, a Hugging Face folder or hf:OWNER/NAME."
+            "checkpoint, a Hugging Face folder, or a hub model such as hf:openai-community/gpt2."
         ) from None
     hub_name = catalogue.hub_name_of(model)
     pretrained = catalogue.read_best(model, lambda folder: Pretrained.read(folder, hub_name))

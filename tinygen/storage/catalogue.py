@@ -75,7 +75,7 @@ def locate(given: Location | None) -> Model:
                 f"There are no runs in {RUNS_FOLDER.absolute()}. Go to the folder that you trained "
                 "in, give the path of a run, or start one with `tinygen train FILE`."
             )
-        log.info(f"Using {runs[0].path}, the newest run.")
+        log.info(f"Using {runs[0].path}, the newest run in {RUNS_FOLDER}/.")
         return runs[0]
     if (name := os.fspath(given)).startswith(HUB_PREFIX):
         return Foreign(name)
@@ -98,10 +98,12 @@ def _why_not_a_model(name: str) -> str:
             f"{name} is a config, not a run. {instead} To resume by its config: "
             f"tinygen train {phrases.argument(path)} --resume"
         )
+    if path.suffix.lower() == ".gguf":
+        return f"{name} is for llama.cpp. tinygen reads the run that it came from. {instead}"
     if path.is_file():
         return (
-            f"{name} is a file, and a model is a folder. {instead} A file of text goes after a "
-            "flag: --prompt-file to continue it, or --data to score it."
+            f"{name} is a file, and a model is a folder. {instead} To continue a text, use "
+            "`sample --prompt-file`, and to score one, `eval --data`."
         )
     problem = (
         f"{phrases.excerpt(name, 200)} is neither a run, a checkpoint nor a Hugging Face folder."

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tinygen import phrases
+from tinygen import files, phrases
 from tinygen.config.schema import ExportFormat, FloatType
 from tinygen.errors import UsageError
 from tinygen.storage import model_folder
@@ -36,6 +36,8 @@ def refuse_to_overwrite(out: Path, is_folder: bool, force: bool) -> None:
         raise UsageError(f"{out} already exists, and this format is {kind}. Name another --out.")
     if (out / model_folder.INDEX_FILE).exists():
         raise UsageError(f"{out} holds a model in shards, which would stay. Name another --out.")
+    if not (force or is_folder or _is_gguf(out)):  # never suggest --force on another kind of file
+        files.refuse_existing(out)
     if not force and not (is_folder and next(out.iterdir(), None) is None):
         replaced = [name for name in model_folder.EXPORTED_FILES if (out / name).exists()]
         effect = f"replace its {phrases.listing(replaced, 6)}" if replaced else "write into it"
@@ -49,3 +51,10 @@ def refuse_source(out: Path, source: Path) -> None:
     is_part = out.suffix in (".safetensors", ".json") and out.resolve().parent == source.resolve()
     if out.exists() and (out.samefile(source) or is_part):
         raise UsageError(f"{out} is the model being exported, or part of it. Name another --out.")
+
+
+def _is_gguf(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"

@@ -8,11 +8,11 @@ from tinygen.corpus.readers.tables import is_table
 def format_hint(start: str) -> str | None:
     """`start` is the beginning of a file."""
     lines = start.splitlines()
-    if re.match(r'\s*(\[\s*)?\{\s*"', start):
-        looks, advice = (
-            "JSON",
-            "the records of JSON Lines (one object a line), add --set data.format=jsonl",
-        )
+    if re.match(r'\s*\[\s*\{\s*"', start):
+        looks = "a JSON array"
+        advice = "its items, save one a line (jq -c '.[]' does), and add --set data.format=jsonl"
+    elif re.match(r'\s*\{\s*"', start):
+        looks, advice = "JSON", "one object a line as records, add --set data.format=jsonl"
     elif len(lines) >= 10 and is_table(lines[:10]):
         looks, advice = "a table", "one column's cells as records, add --set data.format=csv"
     elif len(lines) >= 20 and sum(map(_is_list_item, lines)) > 0.95 * len(lines):
