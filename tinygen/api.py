@@ -147,11 +147,12 @@ def check(model: Location | None = None, device: Device | None = None) -> list["
 def attention(model: Location | None, prompt: str, device: Device | None = None) -> "Attention":
     target = catalogue.locate(model)
     run = catalogue.run_of(target)
+    trained_with = run.best_scores.settings if run and run.best_scores else {}
 
     from tinygen.analysis.attention import attention_to_prompt
 
     seen = attention_to_prompt(_load(target, device), prompt)
-    return replace(seen, first_head_is_wired=bool(run and run.config.model.copy_heads))
+    return replace(seen, first_head_is_wired=bool(trained_with.get("model.copy_heads")))
 
 
 def report(runs: Sequence[Location], out: Path, device: Device | None = None) -> list["Inspection"]:

@@ -33,7 +33,10 @@ def typed_prompts() -> Iterator[str]:
     with suppress(ImportError):  # Windows has line editing without it
         import readline  # noqa: F401
     console.say("Type a prompt, or Ctrl-D to leave.")
-    with suppress(EOFError, KeyboardInterrupt):
+    try:
         while True:
             yield input("prompt> ")
-    console.say()
+    except EOFError:
+        pass
+    finally:  # after Ctrl-C too, the shell's prompt gets a line of its own
+        console.say()
