@@ -17,7 +17,8 @@ def plot(curves: dict[str, dict[str, Result]], out: Path) -> None:
         points = {label: (run.seconds, run.bits_per_byte) for label, run in runs.items()}
         axes.plot(*zip(*sorted(points.values()), strict=True), marker="o", label=trainer)
         for label, point in points.items():
-            axes.annotate(label, point, (4, 6), textcoords="offset points", fontsize=8)
+            offset = (-32, -12) if label == "default" else (4, 6)  # it lies close to one minute
+            axes.annotate(label, point, offset, textcoords="offset points", fontsize=8)
     axes.axhline(GOAL, color="grey", linestyle=":", label="nanoGPT, 3 minutes on an A100")
     axes.set(xscale="log", xlabel="seconds, start to exit", ylabel="held-out bits per byte")
     axes.set_xticks(ticks := [3, 10, 30, 100, 300, 1000], map(str, ticks))
