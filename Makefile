@@ -5,7 +5,7 @@ BIN := .venv/bin
 CORPUS ?=
 MINUTES ?= 1 3 10
 
-.PHONY: demo test trial docs bench install pins
+.PHONY: demo test quick trial docs bench install pins
 
 demo: install
 	$(BIN)/tinygen train configs/default.yaml
@@ -17,6 +17,10 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+quick: install
+	$(BIN)/ruff check .
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m "not (slow or hub or wheel)"
 
 # Installs a wheel into a clean environment, and runs the README's commands there at a small size.
 trial: install

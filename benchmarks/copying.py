@@ -12,9 +12,9 @@ from pathlib import Path
 
 import tinygen
 from tinygen.analysis.copying import TrainingText
-from tinygen.config.loading import parse_assignments
+from tinygen.config.load import parse_assignments
 from tinygen.inference.text_model import Sample
-from tinygen.storage.run import Run
+from tinygen.runs.run import Run
 
 SAMPLE_TOKENS = 200
 
@@ -22,7 +22,7 @@ SAMPLE_TOKENS = 200
 def seconds(run: Run, samples: list[Sample]) -> float:
     """From opening the tokens and checking their checksums, as `tinygen sample` does."""
     started = time.perf_counter()
-    TrainingText(Run(run.path).sound_corpus()).find(samples)
+    TrainingText(Run(run.path).intact_corpus()).find(samples)
     return time.perf_counter() - started
 
 

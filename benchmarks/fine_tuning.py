@@ -9,21 +9,18 @@ import tempfile
 from pathlib import Path
 
 import processes
-import torch
 
 import tinygen
-from tinygen.corpus.batches import scoring_batches
-from tinygen.corpus.chunks import chunks_of
-from tinygen.corpus.tokens import encode_in_memory
+from tinygen.data.batches import scoring_batches
+from tinygen.data.tokens import chunks_of, encode_in_memory
 from tinygen.inference.scoring import summed_loss
 
 
-@torch.inference_mode()
 def bits_per_byte(checkpoint: Path, text: str, window: int) -> float:
     model = tinygen.load(checkpoint, "cpu")
-    tokens = encode_in_memory(chunks_of([text]), model.tokenizer)
+    tokens = encode_in_memory(chunks_of([text]), model.tokenizer, model.kind)
     batches = scoring_batches(tokens, window, batch_size=max(1, 512 // window))
-    nats = sum(summed_loss(model.decoder, batch).item() for batch in batches)
+    nats = sum(summed_loss(model.decoder, batch) for batch in batches)
     return nats / math.log(2) / tokens.text_bytes
 
 
@@ -38,7 +35,7 @@ def main(source: Path, *settings: str) -> None:
         print(f"{tokens:,} tokens in {result.seconds:.0f} s, in {run.config.train.precision}")
         models = (run.checkpoint_path(0), run.best or run.path)
         processes.print_heading("scored in windows of", "before", "after", "lower by")
-        for window in (tinygen.load(run).decoder.shape.seq_len, run.config.model.seq_len or 1):
+        for window in (tinygen.load(run).decoder.spec.seq_len, run.config.model.seq_len):
             before, after = (bits_per_byte(model, text[cut:], window) for model in models)
             processes.print_row(
                 window, f"{before:.3f}", f"{after:.3f}", f"{1 - after / before:.2%}"

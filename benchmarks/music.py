@@ -14,9 +14,9 @@ import mido  # type: ignore[import-untyped]
 import processes
 from kneser_ney import KneserNey
 
-from tinygen.corpus.events import to_events, to_notes
-from tinygen.corpus.readers.midi import midi_bytes, read_piece
-from tinygen.corpus.tokens import Tokens
+from tinygen.data.tokens import Tokens
+from tinygen.music.events import to_events, to_notes
+from tinygen.music.midi import midi_bytes, read_piece
 
 DRUM_CHANNEL = 9
 

@@ -9,11 +9,11 @@ from processes import Result
 GOAL = 2.120
 
 
-def plot(curves: dict[str, dict[str, Result]], out: Path) -> None:
+def plot(plots: dict[str, dict[str, Result]], out: Path) -> None:
     """Each curve is a trainer, and each of its labelled points a whole run."""
     figure = Figure(figsize=(7.5, 4.2), dpi=110, layout="constrained")
     axes = figure.subplots()
-    for trainer, runs in curves.items():
+    for trainer, runs in plots.items():
         points = {label: (run.seconds, run.bits_per_byte) for label, run in runs.items()}
         axes.plot(*zip(*sorted(points.values()), strict=True), marker="o", label=trainer)
         for label, point in points.items():

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tinygen.storage.run import Run
+from tinygen.runs.run import Run
 
 HERE = Path(__file__).resolve().parent
 

@@ -15,12 +15,12 @@ import torch
 from plot import plot
 from processes import HERE, Result, print_heading, print_row, tinygen, yardstick
 
-from tinygen.config.loading import load_config
-from tinygen.corpus.progress import silent
-from tinygen.corpus.sources import find_sources
+from tinygen.config.load import load_config
+from tinygen.data.download import silent
+from tinygen.data.sources import find_sources
+from tinygen.hf.folder import read_spec
 from tinygen.model.devices import DTYPES
-from tinygen.storage.model_config import read_shape
-from tinygen.storage.run import Run
+from tinygen.runs.run import Run
 
 CONFIGS = HERE.parent / "configs"
 SEEDS = 3
@@ -73,7 +73,7 @@ def report_arithmetic(runs: list[Run]) -> None:
     """Counts only the products with weight matrices, over the time of whole steps."""
     print_heading("precision", "training, GFLOP/s", "bare matmul, GFLOP/s")
     for precision, run in {run.config.train.precision or "fp32": run for run in runs}.items():
-        weights = read_shape(run.checkpoints()[0].path).matrix_parameters
+        weights = read_spec(run.checkpoints()[0].path).matmul_parameters
         tokens_per_second = sum(r.tokens for r in run.metrics) / sum(r.seconds for r in run.metrics)
         matrix = torch.randn(1024, 1024, dtype=DTYPES[precision])
         started, products = time.perf_counter(), 0

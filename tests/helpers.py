@@ -9,11 +9,14 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from tinygen.config.loading import load_config, nest
-from tinygen.corpus.preparation import prepare
+from tinygen.config.load import load_config, nest
+from tinygen.data.corpus import prepare
+from tinygen.hf.architectures import make_spec
 from tinygen.model.decoder import Decoder
-from tinygen.model.shape import Shape
-from tinygen.planning.sizing import make_plan
+from tinygen.model.devices import place
+from tinygen.training.auto import resolve
+from tinygen.training.distributed import World
+from tinygen.training.trainer import Trainer
 
 ROOT = Path(__file__).parent.parent
 INPUTS = ROOT / "tests" / "inputs"
@@ -47,13 +50,14 @@ def write_config(settings, name="config.yaml"):
     return name
 
 
-def random_decoder(arch, vocab_size=50, seq_len=16, heads=4):
+def random_decoder(arch, vocab_size=50, seq_len=16, heads=4, **features):
     """Fresh decoders have blocks that output zero, and would pass any test of the mask."""
     torch.manual_seed(0)
-    decoder = Decoder(Shape(arch, vocab_size, seq_len, 3, heads, width=32, mlp_width=64))
+    sizes = {"vocab_size": vocab_size, "seq_len": seq_len, "mlp_width": 64}
+    decoder = Decoder(make_spec(arch, layers=3, heads=heads, width=32, **sizes | features))
     for weight in decoder.parameters():
         torch.nn.init.normal_(weight, mean=0.5 * (weight.ndim == 1), std=0.25)
-    return decoder.eval()
+    return place(decoder, "cpu")
 
 
 def corpus_of(source, **settings):
@@ -61,17 +65,21 @@ def corpus_of(source, **settings):
     return prepare(load_config(source, {k.replace("__", "."): v for k, v in settings.items()}))
 
 
-def plan_of(source, **overrides):
+def resolved(source, **overrides):
+    """The config that a run would store."""
     config = load_config(source, {k.replace("__", "."): v for k, v in overrides.items()})
-    return make_plan(config, corpus_of(source, **overrides), "cpu", "fp32")
+    return resolve(config, prepare(config))
+
+
+def trainer_of(source, checkpoint=None, **overrides):
+    config = resolved(source, **overrides)
+    return Trainer(config, corpus_of(source, **overrides), World(), checkpoint=checkpoint)
 
 
 def documents(corpus, side="train"):
     tokens = getattr(corpus, side)
-    if tokens is None:
-        return []
-    spans = zip(tokens.bounds[:-1], tokens.bounds[1:], strict=True)
-    return [corpus.tokenizer.decode(tokens.ids[a + 1 : b].tolist()) for a, b in spans]
+    count = tokens.documents if tokens else 0
+    return [corpus.tokenizer.decode(tokens.document(index).tolist()) for index in range(count)]
 
 
 def weights(checkpoint):

@@ -11,8 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import tinygen
 from tinygen.analysis.attention import attention_to_prompt
-from tinygen.analysis.attention_picture import attention_picture
-from tinygen.analysis.lettering import lettered
+from tinygen.analysis.plots import attention_picture, lettered
 
 AWKWARD = "$x$ $\\bad{$ [red] 聪🙂\x1b[31m"
 

@@ -1,14 +1,15 @@
 import math
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tinygen.corpus import batches
-from tinygen.corpus.batches import IGNORED, TrainingBatches, scoring_batches
-from tinygen.corpus.tokens import Tokens
+from tinygen.data import batches
+from tinygen.data.batches import TrainingBatches, scoring_batches
+from tinygen.data.tokens import Tokens
 
 lengths = st.lists(st.integers(1, 40), min_size=1, max_size=12)
 seq_lens = st.integers(2, 16)
@@ -16,13 +17,15 @@ seeds = st.integers(0, 1000)
 
 
 def numbered(lengths, records):
-    """Each token's id is its place, so that a batch shows where it came from."""
+    """Each token's id is its place, so that a batch shows where it came from. Separators are 0."""
     bounds = np.cumsum([0, *(length + 1 for length in lengths)])
-    return Tokens(np.arange(bounds[-1] + 1), bounds, sum(lengths), records)
+    ids = np.arange(bounds[-1] + 1)
+    ids[bounds] = 0
+    return Tokens(ids, bounds, sum(lengths), records)
 
 
 def targets(batch):
-    return batch.targets[batch.targets != IGNORED].tolist()
+    return batch.targets[batch.loss_mask].tolist()
 
 
 @given(lengths, seq_lens, seeds)
@@ -32,9 +35,10 @@ def test_every_token_of_text_is_a_target_about_once_an_epoch(lengths, seq_len, s
     stream = TrainingBatches(tokens, seq_len, math.ceil(size / seq_len), seed)
     for epoch in range(3):
         counts = Counter(targets(stream[epoch]))
-        assert set(counts) == set(range(1, size + 1))
+        assert counts >= Counter(tokens.ids[1:].tolist())
         assert counts.total() < size + seq_len
-        assert (stream[epoch].targets == stream[epoch].inputs + 1).all()
+        pairs = zip(stream[epoch].inputs.flat, stream[epoch].targets.flat, strict=True)
+        assert set(pairs) == set(pairwise(tokens.ids))
 
 
 @given(lengths, seq_lens, seeds, st.sampled_from([3, 1000]))
@@ -47,30 +51,31 @@ def test_every_token_of_a_record_is_a_target_once_an_epoch(monkeypatch, lengths,
         while len(seen) < len(tokens.ids) - 1:
             seen += targets(stream[step])
             step += 1
-        assert sorted(seen) == tokens.ids[1:].tolist()
+        assert sorted(seen) == sorted(tokens.ids[1:])
 
 
 @given(lengths, seq_lens, seeds)
 def test_a_segment_is_one_stretch_of_one_record_and_whole_if_it_fits(lengths, seq_len, seed):
     tokens = numbered(lengths, records=True)
     batch = TrainingBatches(tokens, seq_len, 20, seed)[0]
-    assert ((batch.segments == batches.PADDING) == (batch.targets == IGNORED)).all()
+    assert ((batch.segments == batches.PADDING) == ~batch.loss_mask).all()
     for inputs, wanted, segments in zip(batch.inputs, batch.targets, batch.segments, strict=True):
         for segment in set(segments) - {batches.PADDING}:
-            places = inputs[segments == segment]
-            record = np.searchsorted(tokens.bounds, places[0], side="right") - 1
+            read = [*inputs[segments == segment].tolist(), wanted[segments == segment][-1]]
+            assert wanted[segments == segment].tolist() == read[1:]
+            first = read[0] or read[1] - 1
+            record = np.searchsorted(tokens.bounds, first, side="right") - 1
             start, end = tokens.bounds[record : record + 2]
-            assert places.tolist() == list(range(places[0], places[-1] + 1))
-            assert (wanted[segments == segment] == places + 1).all()
-            assert places[-1] < end
-            assert end - start > seq_len or len(places) == end - start
+            assert read == tokens.ids[first : first + len(read)].tolist()
+            assert first + len(read) - 1 <= end
+            assert end - start > seq_len or len(read) - 1 == end - start
 
 
 @given(lengths, seq_lens, st.integers(1, 5), st.booleans())
 def test_scoring_takes_each_token_once_and_in_order(lengths, seq_len, batch_size, records):
     tokens = numbered(lengths, records)
     scored = [t for batch in scoring_batches(tokens, seq_len, batch_size) for t in targets(batch)]
-    assert scored == [t for t in tokens.ids[1:] if records or t not in tokens.bounds]
+    assert scored == [t for t in tokens.ids[1:] if records or t]
 
 
 @pytest.mark.parametrize("records", [False, True])

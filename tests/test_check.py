@@ -1,5 +1,6 @@
 """Each check passes a sound model and catches the fault that it is there for."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -7,33 +8,32 @@ import pytest
 import torch
 from foreign import save_gpt2
 from helpers import random_decoder
+from torch.nn import functional as F
 
 import tinygen
-from tinygen.analysis import broken_masks
-from tinygen.analysis.broken_masks import let_see_ahead
-from tinygen.inference import checks
-from tinygen.inference.leaks import find_leak
+from tinygen.analysis import demo
+from tinygen.analysis.demo import let_see_ahead
+from tinygen.inference.check import check, find_leak
 from tinygen.model import masks
-from tinygen.model.cache import LayerCache
-from tinygen.storage.run import Run
+from tinygen.model.decoder import Decoder, KVCache
+from tinygen.runs.run import Run
 
 
 def failures(decoder, precisions=("fp32",)):
-    return {f.name: f.evidence for f in checks.check(decoder, None, precisions) if not f.passed}
+    return {f.name: f.evidence for f in check(decoder, None, precisions) if not f.passed}
 
 
 @pytest.fixture
 def leaky(monkeypatch):
     """Every mask is off by one."""
-    monkeypatch.setattr(masks, "causal_triangle", lambda n: torch.ones(n, n).tril(1).bool())
-    monkeypatch.setattr(masks.Mask, "is_plain_triangle", False)
-    build = masks.Mask.build
+    build = masks.Mask.__init__
 
-    def with_a_tensor(triangle, queries, keys, segments):
-        mask = build(triangle, queries, keys, segments)
-        return masks.Mask(queries, keys, mask.same_segment, mask.visible(triangle))
+    def off_by_one(mask, queries, keys, *rest):
+        build(mask, queries, keys, *rest)
+        seen = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries + 1)
+        mask.attn_mask, mask.is_causal = mask.within_segments(seen), False
 
-    monkeypatch.setattr(masks.Mask, "build", with_a_tensor)
+    monkeypatch.setattr(masks.Mask, "__init__", off_by_one)
 
 
 @pytest.mark.parametrize("seq_len", [2, 3, 16])
@@ -77,15 +77,24 @@ def test_the_first_layer_that_leaks_is_named_with_its_reach(reaches, named):
 
 
 def test_a_single_open_cell_of_the_mask_is_found():
-    let_see_ahead(decoder := random_decoder("gpt2"), (0, 1, 0))
-    decoder.blocks[1].attention.tril.tril_()[6, 7] = True
+    def open_one_cell(_, inputs):
+        x, mask, *rest = inputs
+        if mask.queries == mask.keys > 7:
+            mask = copy.copy(mask)
+            mask.attn_mask, mask.is_causal = mask.visible().clone(), False
+            mask.attn_mask[..., 6, 7] = True
+        return x, mask, *rest
+
+    decoder = random_decoder("gpt2")
+    decoder.blocks[1].attention.register_forward_pre_hook(open_one_cell)
     assert failures(decoder)["future"].startswith("layer 2 sees 1 token ahead")
 
 
-def test_a_leak_on_the_bf16_path_alone_is_found():
+def test_a_leak_on_the_bf16_path_alone_is_found(monkeypatch):
+    """In fp32, the fused kernel makes its own triangle."""
+    monkeypatch.setattr(masks, "causal_mask", lambda t, s, _=None: torch.ones(t, s).bool())
     decoder = random_decoder("modern")
-    decoder.blocks[0].attention.tril = torch.ones_like(decoder.tril)  # fp32 never reads it
-    assert failures(decoder) == {}
+    assert "future" not in failures(decoder)
     assert failures(decoder, ["fp32", "bf16"])["future"].endswith("in bf16")
 
 
@@ -97,8 +106,7 @@ def test_a_leak_that_is_not_in_attention_is_found():
 
 
 def test_records_that_see_each_other_are_found(monkeypatch):
-    build = masks.Mask.build
-    monkeypatch.setattr(masks.Mask, "build", lambda tril, q, k, _: build(tril, q, k, None))
+    monkeypatch.setattr(masks.Mask, "within_segments", lambda _, causal: causal)
     assert failures(random_decoder("modern")) == {"neighbours": "padding is seen, in fp32"}
 
 
@@ -109,15 +117,16 @@ def test_positions_that_count_the_padding_are_found(monkeypatch):
 
 
 def test_a_forgetful_cache_is_found(monkeypatch):
-    extend = LayerCache.extend
-    monkeypatch.setattr(LayerCache, "extend", lambda cache, k, v: extend(cache, k, 0.99 * v))
+    extend = KVCache.extend
+    monkeypatch.setattr(KVCache, "extend", lambda cache, k, v: extend(cache, k, 0.99 * v))
     assert "cache" in failures(random_decoder("modern"))
 
 
 def test_a_loss_on_the_wrong_targets_is_found(monkeypatch):
-    real = checks.summed_loss
-    unshifted = lambda decoder, b: real(decoder, type(b)(b.inputs, b.inputs, None))  # noqa: E731
-    monkeypatch.setattr(checks, "summed_loss", unshifted)
+    def unshifted(decoder, ids, segments, loss_mask):
+        return F.cross_entropy(decoder(ids[:, :-1])[0], ids[0, :-1], reduction="sum")
+
+    monkeypatch.setattr(Decoder, "loss", unshifted)
     assert failures(random_decoder("modern")).keys() == {"loss"}
 
 
@@ -139,8 +148,8 @@ def test_training_stops_at_a_leak_before_it_saves_anything(config, leaky, cli):
 
 
 def test_the_demonstration_is_real(cli, monkeypatch, folder):
-    monkeypatch.setitem(broken_masks.SETTINGS, "train.steps", 130)
-    monkeypatch.setitem(broken_masks.SETTINGS, "train.batch_size", 12)
+    monkeypatch.setitem(demo.SETTINGS, "train.steps", 130)
+    monkeypatch.setitem(demo.SETTINGS, "train.batch_size", 12)
     right, *broken = json.loads(cli("check", "--demo", "--json").out)
     assert all(finding["passed"] for finding in right["findings"])
     assert right["teacher_forced_loss"] == pytest.approx(right["token_by_token_loss"], abs=1e-3)
@@ -152,7 +161,7 @@ def test_the_demonstration_is_real(cli, monkeypatch, folder):
 
 
 def test_the_demonstration_is_one_table(cli, monkeypatch):
-    monkeypatch.setitem(broken_masks.SETTINGS, "train.steps", 2)
+    monkeypatch.setitem(demo.SETTINGS, "train.steps", 2)
     heading, right, *broken = cli("check", "--demo").out.splitlines()[:5]
     assert heading.split("  ")[0] == "mask"
     assert right.endswith("pass")

@@ -7,7 +7,8 @@ from helpers import INPUTS, ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tinygen.config.loading import load_config, load_sampling, parse_assignments, settings_of
+from tinygen.config.load import load_config, load_sampling, parse_assignments, settings_of
+from tinygen.config.schema import AUTO
 from tinygen.errors import UsageError
 
 KEYS = list(settings_of(load_config("book.txt")))
@@ -89,9 +90,16 @@ def test_set_takes_lists_null_and_globs():
         parse_assignments(["steps"])
 
 
+@pytest.mark.parametrize("value", [None, "auto"])
+def test_unsetting_one_budget_keeps_the_other(value, folder):
+    assert load_config(INPUTS / "exponent.yaml", {"train.minutes": None}).train.steps == 100
+    (folder / "c.yaml").write_text("data.source: a\ntrain.minutes: 2")
+    assert load_config("c.yaml", {"train.steps": value}).train.minutes == 2
+
+
 def test_a_budget_in_one_unit_replaces_the_other():
     train = load_config(INPUTS / "exponent.yaml", {"train.minutes": 2}).train
-    assert (train.steps, train.minutes) == (None, 2)
+    assert (train.steps, train.minutes) == (AUTO, 2)
 
 
 @pytest.mark.parametrize(
@@ -151,7 +159,7 @@ def test_sampling_options_are_checked(option):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda p: p.name)
 def test_shipped_configs_load_with_four_heads_or_for_music_eight(path):
-    assert load_config(path).model.heads == (8 if "music" in path.name else 4)
+    assert load_config(path).model.heads in (AUTO, 8 if "music" in path.name else 4)
 
 
 @pytest.mark.parametrize(

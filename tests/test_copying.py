@@ -149,16 +149,10 @@ def test_eval_reads_every_format_alike(records_run, music_run, cli):
 
 def test_each_batch_redraws_with_its_own_seeds(records_run, cli, monkeypatch):
     monkeypatch.setattr(text_model, "MAX_BATCH_TOKENS", 1)
-    monkeypatch.setattr(copying.Copied, "is_new", False)
-    seeds, samples = [], text_model.TextModel.samples
-
-    def noting_the_seed(model, prompts, sampling):
-        seeds.append(sampling.seed)
-        return samples(model, prompts, sampling)
-
-    monkeypatch.setattr(text_model.TextModel, "samples", noting_the_seed)
-    cli("sample", records_run.path, "--count=2", "--seed=0", "--novel")
-    assert len(set(seeds)) == len(seeds) == 1 + 2 * 19
+    command = ("sample", records_run.path, "--count=80", "--seed=0")
+    pairs = zip(*(cli(*command, *f).out.splitlines() for f in ([], ["--novel"])), strict=True)
+    redrawn = [novel for plain, novel in pairs if novel != plain]
+    assert len(set(redrawn)) > 0.8 * len(redrawn) > 5
 
 
 def test_json_lines_are_written_while_later_samples_are_still_to_come(text_run, cli, monkeypatch):

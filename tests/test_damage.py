@@ -10,10 +10,11 @@ from helpers import contents, history, same_bits
 import tinygen
 from tinygen import files
 from tinygen.errors import TinygenError
-from tinygen.storage import hugging_face
-from tinygen.storage.run import Run
-from tinygen.training import recorder
-from tinygen.training.watcher import Watcher
+from tinygen.hf.folder import read_decoder
+from tinygen.inference import text_model
+from tinygen.runs.run import Run
+from tinygen.training import trainer
+from tinygen.training.callbacks import Callbacks
 
 EVERY_FIVE = {"train.save_every": 5, "train.eval_every": 5, "model.dropout": 0.1}
 
@@ -67,7 +68,7 @@ def test_sample_says_so_and_takes_the_checkpoint_before(cli, config, name, harm)
 def test_a_run_with_no_checkpoint_resumes_from_step_0(cli, config):
     run = tinygen.train(config, stop_at=4)
     shutil.rmtree(run.latest)
-    assert "no sound checkpoint" in cli("sample", code=1).err
+    assert "no intact checkpoint" in cli("sample", code=1).err
     cli("resume")
     assert history(run) == history(tinygen.train(config))
 
@@ -105,7 +106,7 @@ def test_an_interrupted_branch_is_no_run(config, monkeypatch):
 
 def test_a_folder_left_by_a_killed_start_is_reused(config, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("tinygen.storage.run.RunInfo", None)  # so the last write of all fails
+        patch.setattr("tinygen.runs.run.RunInfo", None)  # so the last write of all fails
         with pytest.raises(TypeError):
             tinygen.train(config, out="run")
     assert Path("run/config.yaml").exists()
@@ -187,23 +188,24 @@ def test_pruning_removes_only_what_tinygen_wrote(config):
 
 
 def test_the_clock_forces_a_save(config, monkeypatch):
-    monkeypatch.setattr(recorder, "MAX_UNSAVED_SECONDS", 0)
+    monkeypatch.setattr(trainer, "MAX_UNSAVED_SECONDS", 0)
     saved = []
-    watcher = Watcher(stepped=lambda row: saved.append(Run(Path("run")).step))
-    tinygen.train(config, {"train.steps": 5, "train.save_every": 99}, out="run", watcher=watcher)
+    callbacks = Callbacks(on_step=lambda row: saved.append(Run(Path("run")).step))
+    tinygen.train(
+        config, {"train.steps": 5, "train.save_every": 99}, out="run", callbacks=callbacks
+    )
     assert saved == [1, 2, 3, 4, 5]
 
 
 def test_loading_outlives_a_checkpoint_pruned_under_it(config, monkeypatch, caplog):
-    run, read_shape = tinygen.train(config, EVERY_FIVE), hugging_face.read_shape
+    run = tinygen.train(config, EVERY_FIVE)
     doomed = run.best
 
     def prune_first(folder):
-        shape = read_shape(folder)
         shutil.rmtree(doomed, ignore_errors=True)
-        return shape
+        return read_decoder(folder)
 
-    monkeypatch.setattr(hugging_face, "read_shape", prune_first)
+    monkeypatch.setattr(text_model, "read_decoder", prune_first)
     assert tinygen.load(run).generate(seed=0) == tinygen.load(run.best).generate(seed=0)
     assert "damaged" not in caplog.text
 

@@ -7,8 +7,8 @@ from helpers import ROOT, TINY, write_config
 from manual import PAGES, at_small_size, commands_in, shell_commands, write_users_files
 
 import tinygen
-from tinygen.analysis import broken_masks
-from tinygen.config.loading import load_config, settings_of
+from tinygen.analysis import demo
+from tinygen.config.load import load_config, settings_of
 
 HELP = reference.help_texts()
 KEYS = set(settings_of(load_config("any.txt")))
@@ -33,7 +33,7 @@ def test_generated_pages_are_fresh(page):
 
 @pytest.mark.parametrize("command", ["tinygen", *HELP])
 def test_the_examples_in_the_help_work(command, project, folder, cli, monkeypatch):
-    monkeypatch.setitem(broken_masks.SETTINGS, "train.steps", 2)
+    monkeypatch.setitem(demo.SETTINGS, "train.steps", 2)
     shutil.copytree(project, folder, dirs_exist_ok=True)
     if command == "init":
         (folder / "config.yaml").unlink()

@@ -1,20 +1,22 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from foreign import edit_tensors, save_gpt2
+from foreign import save_gpt2
 from helpers import ROOT, contents, history, largest_difference, prose, same_bits, weights
 from transformers import AutoModelForCausalLM
 
 import tinygen
-from tinygen.config.loading import load_config
-from tinygen.model.shape import Shape
-from tinygen.planning.fine_tuning import fine_tuning_plan
-from tinygen.planning.pretrained import Pretrained, corpus_for
-from tinygen.storage.model_folder import SampleRules
-from tinygen.storage.run import Run
+from tinygen.config.load import load_config
+from tinygen.data.download import silent
+from tinygen.hf.architectures import make_spec
+from tinygen.hf.folder import ModelFolder
+from tinygen.runs.run import Run
+from tinygen.training.auto import resolve
+from tinygen.training.start import prepare_corpus
 
 SHORT = {"model.pretrained": "base", "train.steps": 30, "train.device": "cpu"}
 
@@ -58,13 +60,13 @@ def test_a_foreign_model_keeps_its_shape_and_its_whole_context():
     assert AutoModelForCausalLM.from_pretrained(run.best).config.n_positions == 48
     assert weights(run.best)["transformer.wte.weight"].dtype == torch.float32
     # What it knew before may still be drawn, though this corpus lacks it.
-    assert tinygen.load(run).rules.never == [299, *range(300, 320)]
+    assert tinygen.load(run).metadata.suppressed_tokens == [299, *range(300, 320)]
 
 
 def test_tokens_that_only_the_new_corpus_has_can_be_drawn(base):
     new, never_seen = (set(base.corpus.tokenizer.encode(letter)) for letter in "Ж€")
-    assert new <= set(tinygen.load(base).rules.never)
-    never = set(tinygen.load(tinygen.train("sequel.txt", SHORT)).rules.never)
+    assert new <= set(tinygen.load(base).metadata.suppressed_tokens)
+    never = set(tinygen.load(tinygen.train("sequel.txt", SHORT)).metadata.suppressed_tokens)
     assert not new & never
     assert never_seen <= never
 
@@ -73,7 +75,7 @@ def test_gpt2_learns_the_endings_that_are_marked_in_the_text(cli):
     save_gpt2("base")
     Path("marked.txt").write_text(prose(400).replace("\n\n", "<|endoftext|>"))
     run = tinygen.train("marked.txt", SHORT)
-    assert 299 not in tinygen.load(run).rules.never
+    assert 299 not in tinygen.load(run).metadata.suppressed_tokens
     original, copy = (
         cli("eval", model, "--data=marked.txt", "--json") for model in ("base", run.step_zero.path)
     )
@@ -162,6 +164,10 @@ def test_a_run_is_found_by_its_bare_name_and_a_path_from_the_config(text_run, fo
         ("model.arch=gpt2", "model.arch: it has modern"),
         ("model.seq_len=33", "at most 32 tokens"),
         ("model.copy_heads=1", "model.copy_heads"),
+        ("tokenizer.kind=word", "tokenizer.kind: it has bpe, and you gave word"),
+        ("tokenizer.kind=char", "tokenizer.kind: it has bpe, and you gave char"),
+        ("tokenizer.vocab_size=300", "tokenizer.vocab_size: it has 356"),
+        ("tokenizer.path=base/tokens/tokenizer.json", "tokenizer.path"),
         ("model.pretrained=absent", "no model at absent (model.pretrained)"),
     ],
 )
@@ -169,6 +175,13 @@ def test_another_shape_is_refused(base, cli, setting, message):
     error = cli("train", "sequel.txt", "--set=model.pretrained=base", "--set", setting, code=2).err
     assert message in error
     assert not Path("checkpoints").exists()
+
+
+@pytest.mark.parametrize("setting", ["model.heads=4", "model.arch=modern"])
+def test_a_key_is_not_dropped_for_having_the_usual_value(cli, setting):
+    save_gpt2("base")
+    error = cli("train", "sequel.txt", "--set=model.pretrained=base", "--set", setting, code=2).err
+    assert "{}: it has".format(*setting.split("=")) in error
 
 
 def test_another_pretrained_model_is_refused_on_resume(base, cli):
@@ -180,32 +193,19 @@ def test_another_pretrained_model_is_refused_on_resume(base, cli):
 def test_the_defaults_for_a_large_model_suit_a_cpu():
     Path("long.txt").write_text(prose(30_000))
     save_gpt2("base")
-    shape = Shape("gpt2", 50257, 1024, 6, 12, 768, 3072)
-    distilgpt2 = Pretrained(Path("base"), shape, SampleRules([], 200), False, "distilgpt2")
-    shipped = load_config(ROOT / "configs/finetune-gpt2.yaml", {"data.source": "long.txt"})
-    config = load_config("long.txt", {"model.pretrained": shipped.model.pretrained})
-    corpus = corpus_for(config, distilgpt2, lambda *progress: None)
-    plan = fine_tuning_plan(config, corpus, distilgpt2, "cpu", "fp32")
-    recipe = plan.recipe
+    spec = make_spec("gpt2", layers=6, heads=12, width=768, vocab_size=50257, seq_len=1024)
+    distilgpt2 = replace(ModelFolder.read(Path("base")), spec=spec)
+    on_a_cpu = {"data.source": "long.txt", "train.device": "cpu"}
+    shipped = load_config(ROOT / "configs/finetune-gpt2.yaml", on_a_cpu)
+    config = load_config(on_a_cpu, {"model.pretrained": shipped.model.pretrained})
+    corpus = prepare_corpus(config, distilgpt2, silent)
+    train, model = (short := resolve(config, corpus, distilgpt2)).train, short.model
     assert corpus.summary.val_bytes < 20_000
-    assert recipe.lr <= 2e-4
-    assert recipe.steps >= 15
-    assert recipe.steps * recipe.batch_size * plan.seq_len * shape.flops_per_token < 5e12
-    longer = fine_tuning_plan(shipped, corpus, distilgpt2, "cpu", "fp32")
-    assert (longer.recipe.batch_size, longer.recipe.micro_batch_size, longer.seq_len) == (2, 2, 512)
-
-
-@pytest.mark.parametrize("offset", [60, 0], ids=["a constant direction", "none"])
-def test_a_short_run_learns_the_token_counts_of_the_whole_corpus(offset):
-    save_gpt2("base", spread=0.05)
-    final_bias = {"transformer.ln_f.bias": torch.eye(24)[0] * offset}
-    edit_tensors("base", lambda tensors: tensors | final_bias)
-    settings = SHORT | {"train.steps": 2, "train.lr": 1e-6, "train.batch_size": 1}
-    run = tinygen.train("sequel.txt", settings)
-    gain = 1 - run.best_scores.val_loss / run.pretrained_scores.val_loss
-    assert gain > 0.15 if offset else abs(gain) < 1e-3
-    resumed = tinygen.resume(tinygen.train("sequel.txt", settings, stop_at=1))
-    assert same_bits(resumed.latest, run.latest)
+    assert train.lr <= 2e-4
+    assert train.steps >= 15
+    assert train.steps * train.batch_size * model.seq_len * spec.flops_per_token < 5e12
+    train, model = (longer := resolve(shipped, corpus, distilgpt2)).train, longer.model
+    assert (train.batch_size, train.micro_batch_size, model.seq_len) == (2, 2, 512)
 
 
 def test_no_gain_is_claimed_on_words_that_the_model_lacks(word_run, cli):

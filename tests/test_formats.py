@@ -8,7 +8,7 @@ import pytest
 from helpers import ROOT, prose
 
 import tinygen
-from tinygen.storage.checkpoint import FORMAT_VERSION
+from tinygen.runs.checkpoint import FORMAT_VERSION
 
 
 @pytest.fixture
@@ -69,5 +69,14 @@ def test_a_version_3_run_that_fine_tunes_on_records_samples_and_resumes(folder):
     assert run.pretrained_scores.val_bits_per_byte == pytest.approx(1.35673, abs=1e-5)
 
 
-def test_the_current_format_has_a_fixture():
-    assert (ROOT / f"tests/fixtures/format-{FORMAT_VERSION}/run.json").exists()
+def test_every_released_format_has_a_fixture():
+    released = FORMAT_VERSION - ("dev" in tinygen.__version__)
+    for version in range(1, released + 1):
+        assert (ROOT / f"tests/fixtures/format-{version}/run.json").exists()
+
+
+def test_a_version_3_run_keeps_its_kind_and_its_base_when_exported(folder):
+    old = shutil.copytree(ROOT / "tests/fixtures/format-3", folder / "checkpoints/sequel")
+    card = (tinygen.export(old, out="model") / "README.md").read_text()
+    assert "from another model" in card
+    assert tinygen.load("model").kind.name == "records"

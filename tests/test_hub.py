@@ -1,6 +1,7 @@
 """`hf:OWNER/NAME`: failures against a stand-in on this machine, and parity on the real hub."""
 
 import hashlib
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -34,8 +35,20 @@ class Hub(BaseHTTPRequestHandler):
         return data
 
     def do_GET(self):
+        if self.path.startswith("/api/"):
+            return self.answer_api(*self.path.partition("?")[0].split("/")[4:6])
         self.server.sent.append(self.path.rpartition("/")[2])
-        self.wfile.write(self.do_HEAD())
+        return self.wfile.write(self.do_HEAD())
+
+    def answer_api(self, name, request="revision"):
+        listing = [
+            {"type": "file", "path": path.name, "size": path.stat().st_size, "oid": "b" * 40}
+            for path in Path("served", name).glob("*")
+        ]
+        reply = listing if request == "tree" else {"id": f"me/{name}", "sha": "a" * 40}
+        self.send_response(int(name) if name.isdigit() else 200)
+        self.end_headers()
+        self.wfile.write(json.dumps(reply).encode())
 
     def log_message(self, *arguments):
         pass

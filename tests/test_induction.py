@@ -5,12 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import largest_difference, plan_of, same_bits, weights
+from helpers import largest_difference, same_bits, trainer_of, weights
 
 import tinygen
 from tinygen.errors import UsageError
-from tinygen.training.state import TrainState
-from tinygen.training.world import World
 
 ROOMY = {"model.width": 96, "model.seq_len": 128, "train.batch_size": 4, "train.precision": "fp32"}
 
@@ -27,8 +25,8 @@ def share_landing_after_the_last_use(decoder, heads):
 def test_the_heads_look_just_after_a_tokens_last_use(config, width, heads):
     shape = {"model__width": width, "model__heads": heads, "model__seq_len": 128}
     for copy_heads, is_found in ((heads, True), (0, False)):
-        state = TrainState(plan_of(config, **shape, model__copy_heads=copy_heads), World())
-        shares = share_landing_after_the_last_use(state.decoder, heads)
+        trainer = trainer_of(config, **shape, model__copy_heads=copy_heads)
+        shares = share_landing_after_the_last_use(trainer.decoder, heads)
         assert shares.min() > 0.4 if is_found else shares.max() < 0.05
 
 
@@ -76,7 +74,7 @@ def test_more_copy_heads_than_heads_are_refused_and_so_is_a_change(config):
 
 
 def test_the_held_weights_take_no_share_of_the_clipped_gradient(config):
-    state = TrainState(plan_of(config, model__width=96, model__seq_len=128), World())
-    state.update()
-    moved = state.decoder.embedding.weight.grad.any(dim=0)
+    trainer = trainer_of(config, model__width=96, model__seq_len=128)
+    trainer.step()
+    moved = trainer.decoder.embedding.weight.grad.any(dim=0)
     assert moved.tolist() == [True] * 71 + [False] * 25

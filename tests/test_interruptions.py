@@ -10,9 +10,10 @@ import pytest
 from helpers import COMMAND, ROOT, same_bits, wait_until
 
 import tinygen
-from tinygen.storage.checkpoint import Checkpoint
-from tinygen.storage.run import Run
-from tinygen.training.watcher import Watcher
+from tinygen.cli.display import Display
+from tinygen.runs.checkpoint import Checkpoint
+from tinygen.runs.run import Run
+from tinygen.training.callbacks import Callbacks
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 # Under nohup, the child would inherit the order to ignore them.
@@ -67,11 +68,26 @@ def test_a_second_ctrl_c_leaves_in_the_middle_of_saving_and_harms_nothing(config
     with monkeypatch.context() as patch:
         patch.setattr(Path, "write_bytes", write_bytes)
         with pytest.raises(KeyboardInterrupt):
-            tinygen.resume(watcher=Watcher(stepped=lambda row: signal.raise_signal(signal.SIGINT)))
+            tinygen.resume(
+                callbacks=Callbacks(on_step=lambda row: signal.raise_signal(signal.SIGINT))
+            )
     assert {*run.path.iterdir()} == before
     assert signal.getsignal(signal.SIGINT) is handler
     assert Checkpoint(run.latest).find_damage(with_state=True) is None
     assert same_bits(tinygen.resume().latest, tinygen.train(config).latest)
+
+
+def test_ctrl_c_before_training_says_that_nothing_was_started(cli, config, monkeypatch):
+    tinygen.train(config, {"name": "unrelated", "data.val_fraction": 0}, stop_at=1)
+    monkeypatch.setattr(Display, "on_progress", lambda *_: signal.raise_signal(signal.SIGINT))
+    said = cli("train", config, code=130).err
+    assert "Nothing was started" in said
+    assert "resume" not in said
+
+
+def test_a_second_ctrl_c_names_the_run_to_resume(cli, config, monkeypatch):
+    monkeypatch.setattr(Display, "on_step", lambda *_: [signal.raise_signal(2) for _ in "12"])
+    assert "tinygen resume elsewhere" in cli("train", config, "--out=elsewhere", code=130).err
 
 
 def test_a_live_run_can_be_sampled_but_not_shared_and_its_lock_dies_with_it(cli, config):

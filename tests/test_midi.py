@@ -11,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from midi_files import heard, note, off, on, pedal, tempo, tune, write
 
-from tinygen.corpus.events import EVENTS, Note, in_any_key, to_events, to_notes, transposed
-from tinygen.corpus.readers import midi
-from tinygen.corpus.readers.midi import UnusableMidiError, midi_bytes, read_piece
+from tinygen.errors import UnusableFileError
+from tinygen.music import midi
+from tinygen.music.events import EVENTS, Note, in_any_key, to_events, to_notes, transposed
+from tinygen.music.midi import midi_bytes, read_piece
 
 
 def events_of(*tracks, **options):
@@ -171,13 +172,13 @@ def test_a_gzipped_or_padded_file_reads_the_same():
     ],
 )
 def test_a_piece_of_no_use_is_refused(tracks, reason):
-    with pytest.raises(UnusableMidiError, match=reason):
+    with pytest.raises(UnusableFileError, match=reason):
         read_piece(write("a.mid", *tracks))
 
 
 def test_a_file_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(midi, "MAX_BYTES", 50)
-    with pytest.raises(UnusableMidiError, match="over 50 bytes"):
+    with pytest.raises(UnusableFileError, match="over 50 bytes"):
         read_piece(write("a.mid", tune(0)))
 
 
@@ -191,7 +192,7 @@ def test_damage_gives_a_piece_or_a_refusal_and_never_a_crash():
         Path("a.mid").write_bytes(data)
         try:
             outcomes[to_notes(to_events(read_piece(Path("a.mid")).notes)).skipped] += 1
-        except UnusableMidiError:
+        except UnusableFileError:
             outcomes["refused"] += 1
     assert outcomes.keys() == {0, "refused"}
 

@@ -7,8 +7,7 @@ import pytest
 from helpers import TINY, prose
 
 import tinygen
-from tinygen.cli.console import wrapped
-from tinygen.cli.tables import table
+from tinygen.cli.console import table, wrapped
 
 SETTING = "To change a setting, add --set"
 QUOTES = "put it in quotes"
@@ -99,7 +98,7 @@ def test_init_mentions_a_missing_corpus_and_still_writes_the_config(cli):
 
 @pytest.mark.parametrize(("flags", "advised"), [([], True), (["--set=train.steps=20"], False)])
 def test_the_plan_says_when_the_default_budget_is_too_short(flags, advised, cli, monkeypatch):
-    monkeypatch.setattr("tinygen.planning.sizing.DEFAULT_SECONDS", 0.1)
+    monkeypatch.setattr("tinygen.training.auto.DEFAULT_SECONDS", 0.1)
     Path("book.txt").write_text(prose(1500))
     shape = [f"--set={key}={value}" for key, value in TINY.items() if key != "train.steps"]
     said = cli("train", "book.txt", *shape, *flags, "--stop-at=1").err

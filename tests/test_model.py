@@ -4,16 +4,20 @@ import torch
 from helpers import corpus_of, random_decoder
 from torch.nn import functional as F
 
-from tinygen.corpus.batches import Batch
+from tinygen.data.batches import Batch
 from tinygen.inference.scoring import summed_loss
 from tinygen.model import masks
 from tinygen.model.decoder import Decoder
+from tinygen.model.init import draw_weights
+
+GROUPED = {"kv_heads": 2, "head_size": 12, "tied": False, "qkv_bias": True}
 
 
-@pytest.fixture(params=["modern", "gpt2"])
+@pytest.fixture(params=[("modern", {}), ("gpt2", {}), ("modern", GROUPED)], ids=str)
 def decoder(request):
+    arch, features = request.param
     with torch.no_grad():
-        yield random_decoder(request.param)
+        yield random_decoder(arch, **features)
 
 
 def random_ids(*size):
@@ -62,8 +66,7 @@ def test_this_is_a_prompt_attends_as_a_triangle(decoder, folder):
 
 def test_one_pass_equals_a_pass_for_each_prefix(decoder):
     ids = random_ids(1, 17)
-    batch = Batch(ids[:, :-1].numpy(), ids[:, 1:].numpy(), None)
-    one_pass = summed_loss(decoder, batch).item() / 16
+    one_pass = summed_loss(decoder, Batch(ids.numpy(), None, np.ones((1, 16), bool))) / 16
     prefixes = [F.cross_entropy(decoder(ids[:, :n])[:, -1], ids[:, n]) for n in range(1, 17)]
     assert one_pass == pytest.approx(np.mean(prefixes), abs=1e-5)
 
@@ -98,18 +101,34 @@ def test_packed_records_equal_each_record_alone(decoder):
 
 def test_the_triangle_is_a_buffer_that_is_neither_learnt_nor_saved(decoder):
     attention = decoder.blocks[0].attention
+    decoder(random_ids(1, 16), weights=[])
     assert torch.equal(dict(attention.named_buffers())["tril"], torch.ones(16, 16).tril().bool())
     assert set(decoder.state_dict()) == set(dict(decoder.named_parameters()))
 
 
-def test_the_shape_counts_the_real_parameters(decoder):
-    assert decoder.shape.parameters == sum(weight.numel() for weight in decoder.parameters())
+def test_a_long_context_costs_nothing_until_it_is_used():
+    decoder = random_decoder("modern", seq_len=32_768)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        decoder(random_ids(2, 20), masks.left_padding([20, 9], 20))
+        decoder(random_ids(1, 20), weights=[])
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 1e6
+    assert sum(buffer.nbytes for buffer in decoder.buffers()) < 3e6
+
+
+def test_only_the_targets_in_the_loss_mask_count_and_all_are_still_read(decoder):
+    ids, loss_mask = random_ids(1, 17), torch.arange(16)[None] >= 10
+    nats = F.cross_entropy(decoder(ids[:, :-1])[0, 10:], ids[0, 11:], reduction="sum")
+    torch.testing.assert_close(decoder.loss(ids, None, loss_mask), nats)
+
+
+def test_the_spec_counts_the_real_parameters(decoder):
+    assert decoder.spec.parameters == sum(weight.numel() for weight in decoder.parameters())
 
 
 def test_initial_weights_depend_on_the_seed_alone(decoder):
     def initial(seed):
-        fresh = Decoder(decoder.shape)
-        fresh.initialise(seed)
+        fresh = Decoder(decoder.spec)
+        draw_weights(fresh, seed)
         return torch.cat([weight.flatten() for weight in fresh.parameters()])
 
     assert torch.equal(initial(1), initial(1))

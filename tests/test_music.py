@@ -6,14 +6,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, TINY, corpus_of, documents, plan_of, prose, same_bits
+from helpers import ROOT, TINY, corpus_of, documents, prose, resolved, same_bits
 from kneser_ney import KneserNey
 from matplotlib.image import imread
 from midi_files import heard, note, tune, write, write_tunes
 
 import tinygen
-from tinygen.analysis.piano_roll import piano_roll
-from tinygen.corpus.events import Note, in_any_key, to_notes
+from tinygen.music.events import Note, in_any_key, to_notes
+from tinygen.music.piano_roll import piano_roll
 
 
 def test_a_folder_needs_no_config_and_gets_eight_heads(cli):
@@ -33,9 +33,9 @@ def test_a_folder_needs_no_config_and_gets_eight_heads(cli):
     assert re.search(r"Best: loss [\d.]+ per event", result.out)
     score = json.loads(cli("eval", "--json").out)
     assert (score["bits_per_byte"], score["unknown_rate"]) == (None, None)
-    assert plan_of("my-midi", model__heads=4).shape.heads == 4
+    assert resolved("my-midi", model__heads=4).model.heads == 4
     cli("init", "my-midi")
-    assert plan_of("config.yaml").shape.heads == 8
+    assert resolved("config.yaml").model.heads == 8
 
 
 @pytest.mark.parametrize("source", ["tunes", "tunes/a.mid"])
@@ -55,11 +55,18 @@ def test_a_stray_tune_leaves_a_folder_of_text_as_text(caplog):
     assert corpus_of("mixed", data__format="midi").summary.documents == 1
 
 
+@pytest.mark.parametrize("budget", ["train.steps=5", "train.minutes=1"])
+def test_a_width_that_eight_heads_do_not_divide_is_one_clear_error(cli, budget):
+    error = cli("train", write_tunes("tunes"), "--set=model.width=120", "--set", budget, code=2).err
+    assert "120 does not divide into 8 heads of even size; heads: 8 with width: 128 works" in error
+
+
 def test_text_and_midi_do_not_mix(cli, music_run, text_run):
     write("a.mid", tune(0))
     Path("a.txt").write_text(prose(50))
     for message, *command in [
         ("mixes MIDI", "train", "a.mid", "a.txt"),
+        ("is fixed", "train", "a.mid", "--set=tokenizer.kind=char"),
         ("is for MIDI", "train", "a.txt", "--set=data.transpose=1"),
         ("is for text", "train", "a.mid", f"--set=model.pretrained={text_run.path}"),
         ("is for text", "eval", text_run.path, "--data=a.mid"),
@@ -168,7 +175,7 @@ def test_a_piano_roll(music_run, cli):
 def test_without_the_extra_the_error_gives_the_command(music_run, cli, monkeypatch):
     write("a.mid", tune(0))
     monkeypatch.setitem(sys.modules, "symusic", None)
-    monkeypatch.delitem(sys.modules, "tinygen.corpus.readers.midi")
+    monkeypatch.delitem(sys.modules, "tinygen.music.midi")
     for command in (("train", "a.mid"), ("sample", music_run.path, "--out=b.mid")):
         assert "pip install '.[music]'" in cli(*command, code=1).err
 
@@ -185,7 +192,7 @@ def test_the_large_config_takes_a_step():
 
 
 def test_the_model_and_the_training_loop_hold_no_word_of_music():
-    loop = ("loop", "state", "gradients", "objective", "optimizer", "schedule")
+    loop = ("trainer", "optimizer", "distributed")
     paths = [
         *(ROOT / "tinygen/model").glob("*.py"),
         *(ROOT / f"tinygen/training/{n}.py" for n in loop),

@@ -10,9 +10,9 @@ from foreign import edit_json, edit_tensors, gpt2_tokenizer, in_the_old_style, s
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tinygen
+from tinygen.hf.architectures import make_spec
+from tinygen.hf.folder import read_spec
 from tinygen.inference import text_model
-from tinygen.model.shape import Shape
-from tinygen.storage.model_config import read_shape
 
 IDS = torch.arange(0, 300, 7)[None]
 
@@ -52,13 +52,15 @@ def test_the_width_and_heads_of_gpt2_xl():
     edit_tensors("model", in_the_old_style)
     assert gap(theirs) < 1e-3
     edit_json("model/config.json", n_layer=48, n_positions=1024, vocab_size=50257)
-    assert read_shape(Path("model")).parameters == 1_557_611_200
+    assert read_spec(Path("model")).parameters == 1_557_611_200
 
 
 @pytest.mark.parametrize(
     "options",
     [
         {"n_inner": 40},
+        {"layer_norm_epsilon": 0.1},
+        {"tie_word_embeddings": False},
         {"activation_function": "gelu_pytorch_tanh"},
         {"activation_function": "gelu_fast"},
         {"reorder_and_upcast_attn": True},
@@ -73,11 +75,11 @@ def test_options_that_we_compute_alike(options):
     ("key", "value"),
     [
         ("activation_function", "gelu"),
-        ("layer_norm_epsilon", 1e-6),
+        ("layer_norm_epsilon", 0),
         ("scale_attn_weights", False),
         ("scale_attn_by_inverse_layer_idx", True),
         ("add_cross_attention", True),
-        ("tie_word_embeddings", False),
+        ("tie_word_embeddings", "no"),
         ("is_causal", False),
         ("pruned_heads", {"0": [1]}),
         ("quantization_config", {"load_in_8bit": True}),
@@ -99,16 +101,16 @@ def test_our_checkpoint_comes_back_from_transformers(any_run):
     theirs.save_pretrained("model")
     AutoTokenizer.from_pretrained(any_run.best).save_pretrained("model")
     before, after = tinygen.load(any_run), tinygen.load("model")
-    assert after.decoder.shape == before.decoder.shape
+    assert after.decoder.spec == before.decoder.spec
     assert after.generate("<|endoftext|> a", seed=1) == before.generate("<|endoftext|> a", seed=1)
 
 
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"num_key_value_heads": 2}, "num_key_value_heads"),
-        ({"head_dim": 16}, "head_dim"),
-        ({"rms_norm_eps": 1e-6}, "rms_norm_eps"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"head_dim": 16}, "where config.json implies"),
+        ({"attention_bias": True}, "attention_bias"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4}}, "rope_type"),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling"),
@@ -191,7 +193,7 @@ def test_a_tokenizer_must_fit_its_model():
 
 def test_rows_that_pad_the_embedding_are_never_drawn():
     save_gpt2("model", vocab_size=320)
-    assert tinygen.load("model").rules.never == [*range(300, 320)]
+    assert tinygen.load("model").metadata.suppressed_tokens == [*range(300, 320)]
 
 
 def test_saved_truncation_and_padding_change_no_score(theirs):
@@ -220,5 +222,11 @@ def test_commands_take_a_folder(theirs, cli):
 
 
 def test_a_large_model_draws_fewer_samples_at_once():
-    assert text_model.samples_at_once(Shape("gpt2", 50257, 1024, 48, 25, 1600, 6400)) == 2
-    assert text_model.samples_at_once(Shape("modern", 1536, 512, 3, 4, 96, 192)) == 64
+    assert (
+        text_model.samples_at_once(make_spec("gpt2", 48, 25, 1600, vocab_size=50257, seq_len=1024))
+        == 2
+    )
+    assert (
+        text_model.samples_at_once(make_spec("modern", 3, 4, 96, vocab_size=1536, seq_len=512))
+        == 64
+    )

@@ -14,7 +14,7 @@ import pytest
 from helpers import largest_difference, same_bits, wait_until, write_config
 
 import tinygen
-from tinygen.storage.run import Run
+from tinygen.runs.run import Run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 RUN = Run(Path("run"))

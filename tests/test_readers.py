@@ -7,7 +7,7 @@ import zipfile
 import pytest
 from helpers import INPUTS, corpus_of, documents
 
-from tinygen.corpus.readers import text_files
+from tinygen.data.readers import text as text_files
 from tinygen.errors import TinygenError
 
 FIVE = ["Pale ale, dry hopped", "A stout with\ntwo lines", 'She said "one more"', "NA", "007"]

@@ -10,10 +10,10 @@ import pytest
 from helpers import TINY, contents, corpus_of, documents, prose
 
 import tinygen
-from tinygen.analysis import curves
-from tinygen.analysis.surprise import surprises
+from tinygen.analysis import plots
+from tinygen.analysis.report import surprises
 from tinygen.analysis.verdict import Standing, judge
-from tinygen.storage.metrics import Row
+from tinygen.runs.metrics import StepMetrics
 
 HOSTILE = (
     '</div><script>alert(1)</script><img src=x onerror="alert(2)"> $x$ {{ 7 * 7 }} 聪明🙂\x1b[31m'
@@ -34,7 +34,8 @@ PROBE = """<iframe src="report.html" width="1000" onload="
 def rows_with(*losses):
     scored = enumerate(losses, start=1)
     return [
-        Row(step=25 * n, loss=1, lr=1, tokens=1, seconds=1, val_loss=loss) for n, loss in scored
+        StepMetrics(step=25 * n, loss=1, lr=1, tokens=1, seconds=1, val_loss=loss)
+        for n, loss in scored
     ]
 
 
@@ -81,7 +82,7 @@ def test_a_fine_tuning_that_did_harm_is_said_to_have(text_run, config, cli):
 
 
 def test_the_best_step_is_marked():
-    [axes] = curves.loss_curves([curves.History(rows_with(4, 3, 3.5), "red")]).axes
+    [axes] = plots.loss_curves([plots.History(rows_with(4, 3, 3.5), "red")]).axes
     [star] = [line for line in axes.lines if line.get_marker() == "*"]
     assert star.get_xydata().tolist() == [[50, 3]]
 

@@ -16,9 +16,10 @@ from helpers import (
 )
 
 import tinygen
-from tinygen.config.loading import validate
+from tinygen.config.load import validate
+from tinygen.config.schema import REFITTED, keys_with
 from tinygen.errors import TinygenError, UsageError
-from tinygen.storage.run import Run
+from tinygen.runs.run import Run
 
 
 def names(run):
@@ -138,10 +139,25 @@ def test_what_may_change_is_reported_and_recorded(cli, config):
     assert run.config.train.steps == 30
 
 
+@pytest.mark.parametrize("key", ["train.lr", "train.muon_lr"])
+@pytest.mark.parametrize("command", [["resume"], ["train", "config.yaml", "--resume"]], ids=str)
+def test_auto_takes_the_place_of_a_value_that_diverged(cli, config, command, key):
+    assert "diverged" in cli("train", config, "--set", f"{key}=1e3", code=1).err
+    assert f"Changed {key} from 1000.0 to" in cli(*command, "--set", f"{key}=auto").err
+    assert same_bits(Run(Path("checkpoints/book")).latest, tinygen.train(config).latest)
+
+
+def test_a_config_full_of_autos_resumes_without_a_change(config, caplog):
+    autos = dict.fromkeys(keys_with(REFITTED), "auto")
+    run = tinygen.resume(tinygen.train(config, autos, stop_at=5), {"train.steps": 900}, stop_at=6)
+    before = run.config
+    assert tinygen.train("book.txt", autos, resume=True, stop_at=7).config == before
+
+
 def test_a_run_from_a_gpu_resumes_where_there_is_none(config, caplog, monkeypatch):
     run = tinygen.train(config, {"train.device": "auto"}, stop_at=5)
     on_a_gpu = validate(run.info.settings | {"train.device": "cuda", "train.precision": "bf16"}, "")
-    run.record(on_a_gpu, run.info.asked, processes=1)
+    run.record(on_a_gpu, run.asked, processes=1)
     for backend in (torch.cuda, torch.backends.mps):
         monkeypatch.setattr(backend, "is_available", lambda: False)
     assert tinygen.resume().finished

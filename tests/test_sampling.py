@@ -11,11 +11,9 @@ from helpers import INPUTS, TINY, in_new_process, prose, random_decoder
 import tinygen
 from tinygen.config.schema import Sampling
 from tinygen.errors import TinygenError
+from tinygen.hf.folder import Metadata
 from tinygen.inference import text_model
-from tinygen.inference.decoding import decode
-from tinygen.inference.prompts import Prompt, prepare_prompt
-from tinygen.inference.sampling import Sampler
-from tinygen.storage.hugging_face import SampleRules
+from tinygen.inference.sampling import Prompt, Sampler, decode, prepare_prompt
 
 SCRIPTS = (INPUTS / "scripts.txt").read_text("utf-8")
 SENTENCE = r"(this is|here is|there goes) a \w+ \w+ that \w+ the \w+\."
@@ -97,7 +95,7 @@ def test_samples_differ_from_each_other_and_not_with_the_batch(model, monkeypatc
 
 
 def test_streaming_gives_the_same_text_in_whole_characters(model):
-    anything = replace(model, rules=SampleRules([model.tokenizer.separator], 200))
+    anything = replace(model, metadata=Metadata(model.kind, [model.tokenizer.separator]))
     options = {"seed": 0, "temperature": 5}  # hot enough to draw fragments of characters
     pieces = list(anything.stream(SCRIPTS, **options))
     assert len(pieces) > 50
@@ -127,7 +125,9 @@ def test_a_trailing_space_is_healed(model):
 @pytest.mark.parametrize("prompt", [" ", "\n", "a\t", "a   ", "猫\u3000", "\ufffd "])
 def test_healing_never_changes_the_prompt(model, prompt):
     tokenizer = model.tokenizer
-    prepared = prepare_prompt(prompt, tokenizer, 32, set(model.rules.never))
+    prepared = prepare_prompt(
+        prompt, tokenizer, model.kind, 32, set(model.metadata.suppressed_tokens)
+    )
     for first in prepared.first_choices or [tokenizer.vocab["a"]]:
         text = tokenizer.decode([*prepared.ids, first])
         assert text[: prepared.known_chars].endswith(prompt)

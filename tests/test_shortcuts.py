@@ -1,28 +1,22 @@
 """Each faster way of computing something, against the plain way."""
 
-from dataclasses import replace
-
 import pytest
 import torch
-from helpers import history, plan_of, random_decoder, same_bits
+from helpers import history, random_decoder, same_bits, trainer_of
 from torch.nn import functional as F
 
 import tinygen
-from tinygen.corpus.batches import IGNORED
-from tinygen.model import attention
-from tinygen.model.dropout import drop_out
-from tinygen.model.norms import RMSNorm
-from tinygen.training import loop, objective
-from tinygen.training.objective import Objective
-from tinygen.training.state import TrainState
-from tinygen.training.world import World
+from tinygen.model import cpu
+from tinygen.model.decoder import Decoder
+from tinygen.training import trainer
+from tinygen.training.distributed import World
 
 
 @pytest.mark.parametrize("scale", [0, 1e-3, 1, 1e3])
 @pytest.mark.parametrize("size", [(8,), (3, 2, 5, 8)])
 def test_the_norm_is_torchs_with_and_without_gradients(size, scale):
     torch.manual_seed(0)
-    norm, x = RMSNorm(8, eps=1e-5), (torch.randn(size) * scale).requires_grad_()
+    norm, x = cpu.FastRMSNorm(8, eps=1e-5), (torch.randn(size) * scale).requires_grad_()
     torch.nn.init.normal_(norm.weight)
     ours, theirs = norm(x), F.rms_norm(x, (8,), norm.weight, 1e-5)
     with torch.no_grad():
@@ -33,32 +27,37 @@ def test_the_norm_is_torchs_with_and_without_gradients(size, scale):
 
 
 def loss_and_gradients(decoder, segments, dtype=torch.float32):
-    inputs, targets = torch.randint(50, (2, 3, 16), generator=torch.Generator().manual_seed(1))
-    targets[0, 5:] = IGNORED
+    ids = torch.randint(50, (3, 17), generator=torch.Generator().manual_seed(1))
+    loss_mask = torch.arange(16) < torch.tensor([[5], [16], [16]])
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-        loss = Objective(decoder)(inputs, targets, segments)
+        loss = decoder.loss(ids, segments, loss_mask)
     gradients = torch.autograd.grad(0.5 * loss, [*decoder.parameters()])
     return loss.item(), torch.cat([gradient.flatten() for gradient in gradients])
 
 
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.bfloat16, 0.05)])
 @pytest.mark.parametrize("segments", [None, torch.tensor([[0] * 5 + [1] * 11] * 3)])
-@pytest.mark.parametrize("arch", ["modern", "gpt2"])
-def test_a_cpus_gradients_are_those_of_a_gpus_path(arch, segments, dtype, error, monkeypatch):
-    monkeypatch.setattr(objective, "LOGITS_PER_CHUNK", 1)
-    monkeypatch.setattr(objective, "MIN_CHUNK_ROWS", 7)
-    monkeypatch.setattr(attention, "BAND_QUERIES", 6)
-    decoder = random_decoder(arch)
+@pytest.mark.parametrize(
+    ("arch", "features"), [("modern", {}), ("gpt2", {}), ("modern", {"kv_heads": 2, "tied": False})]
+)
+def test_a_cpus_gradients_are_the_plain_decoders(
+    arch, features, segments, dtype, error, monkeypatch
+):
+    monkeypatch.setattr(cpu, "LOGITS_PER_CHUNK", 1)
+    monkeypatch.setattr(cpu, "MIN_CHUNK_TOKENS", 7)
+    monkeypatch.setattr(cpu, "BAND_QUERIES", 6)
+    decoder = random_decoder(arch, **features)
     loss, gradients = loss_and_gradients(decoder, segments, dtype)
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
-    plain_loss, plain_gradients = loss_and_gradients(decoder, segments)
+    plain = Decoder(decoder.spec)
+    plain.load_state_dict(decoder.state_dict())
+    plain_loss, plain_gradients = loss_and_gradients(plain, segments)
     assert loss == pytest.approx(plain_loss, rel=error / 5)
     assert (gradients - plain_gradients).norm() < error * plain_gradients.norm()
 
 
 @pytest.mark.parametrize("cut", [1, 6, 7, 15])
 def test_bands_let_no_later_token_change_anything_earlier(cut, monkeypatch):
-    monkeypatch.setattr(attention, "BAND_QUERIES", 6)
+    monkeypatch.setattr(cpu, "BAND_QUERIES", 6)
     decoder, ids = random_decoder("modern"), torch.arange(16)[None]
     with torch.autocast("cpu", torch.bfloat16):
         before, after = decoder(ids), decoder(ids + 20 * (ids >= cut))
@@ -69,7 +68,7 @@ def test_bands_let_no_later_token_change_anything_earlier(cut, monkeypatch):
 @pytest.mark.parametrize("rate", [0.01, 0.1, 0.9])
 def test_dropout_drops_its_share_independently_and_keeps_the_mean(rate):
     torch.manual_seed(0)
-    x = drop_out(torch.ones(3, 100_001), rate).flatten()
+    x = cpu.FastDropout(rate)(torch.ones(3, 100_001)).flatten()
     assert x.unique().tolist() == pytest.approx([0, 1 / (1 - rate)])
     for lane in range(4):
         assert (x[lane::4] == 0).float().mean().item() == pytest.approx(rate, abs=0.004)
@@ -81,15 +80,16 @@ def test_dropout_drops_its_share_independently_and_keeps_the_mean(rate):
 def test_a_step_reads_nothing_back_from_the_device(config, format, precision, monkeypatch):
     """A tensor on the meta device has no values, so any read raises."""
     monkeypatch.setattr(World, "device", lambda *_: torch.device("meta"))
-    plan = plan_of(config, data__format=format, model__dropout=0.1)
-    recipe = replace(plan.recipe, precision=precision, micro_batch_size=3, bpe_dropout=0.2)
-    assert TrainState(replace(plan, recipe=recipe), World()).update().is_meta
+    settings = {"train__precision": precision, "train__micro_batch_size": 3, "model__dropout": 0.1}
+    assert (
+        trainer_of(config, data__format=format, train__bpe_dropout=0.2, **settings).step().is_meta
+    )
 
 
 def test_reading_several_losses_at_once_changes_nothing(config, monkeypatch):
     settings = {"train.steps": 30, "train.eval_every": 7, "train.save_every": 9}
     one_by_one = tinygen.train(config, settings)
-    monkeypatch.setitem(loop.STEPS_PER_READING, "cpu", 8)
+    monkeypatch.setitem(trainer.STEPS_PER_READING, "cpu", 8)
     paused = tinygen.train(config, settings, stop_at=11)
     assert [c.manifest.step for c in paused.checkpoints()] == [11, 9, 7]
     together = tinygen.resume(paused)

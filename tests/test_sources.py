@@ -8,10 +8,12 @@ import pytest
 from helpers import TINY, corpus_of, documents, prose
 
 import tinygen
-from tinygen.corpus import preparation
-from tinygen.corpus.builtin import python_reference
-from tinygen.corpus.sources import corpus_name
+from tinygen.config.load import load_config
+from tinygen.data.corpus import prepare
+from tinygen.data.download import python_reference
+from tinygen.data.sources import corpus_name
 from tinygen.errors import TinygenError
+from tinygen.training.callbacks import Callbacks
 
 TEXT = prose(50).encode()
 DIGEST = hashlib.sha256(TEXT).hexdigest()
@@ -175,23 +177,19 @@ def test_the_cache_is_keyed_by_content_and_settings(config, folder):
     assert len({first, *others, corpus_of("book.txt").folder}) == 5
 
 
-def test_a_cached_corpus_is_not_encoded_again_unless_damaged(config, monkeypatch):
+def test_a_cached_corpus_is_not_encoded_again_unless_damaged(config):
     ids = corpus_of(config).folder / "train.ids"
-    sound = ids.read_bytes()
-    with monkeypatch.context() as patch:
-        patch.setattr(preparation, "survey", None)
-        tinygen.train("book.txt", TINY)
-    ids.write_bytes(sound[:100])
-    assert corpus_of(config).train.ids.tobytes() == sound
+    intact, tasks = ids.read_bytes(), []
+    tinygen.train("book.txt", TINY, callbacks=Callbacks(on_progress=lambda *a: tasks.append(a)))
+    assert not tasks
+    ids.write_bytes(intact[:100])
+    assert corpus_of(config).train.ids.tobytes() == intact
 
 
-def test_a_corpus_edited_while_it_is_read_is_not_cached(config, folder, monkeypatch):
-    def edit_then_train(*arguments):
+def test_a_corpus_edited_while_it_is_read_is_not_cached(config, folder):
+    def edit(*progress):
         (folder / "book.txt").write_text(prose(600, seed=1))
-        return train_tokenizer(*arguments)
 
-    train_tokenizer = preparation.train_tokenizer
-    monkeypatch.setattr(preparation, "train_tokenizer", edit_then_train)
     with pytest.raises(TinygenError, match="changed while it was being read"):
-        corpus_of(config)
+        prepare(load_config(config), edit)
     assert list(folder.glob("data/.cache/*/tokens")) == []

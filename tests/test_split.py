@@ -3,8 +3,8 @@ import random
 import pytest
 from helpers import corpus_of, documents, prose
 
-from tinygen.corpus import split
-from tinygen.corpus.chunks import CHUNK_CHARS
+from tinygen.data import split
+from tinygen.data.tokens import CHUNK_CHARS
 from tinygen.errors import TinygenError
 
 

@@ -8,10 +8,16 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from tinygen.config.schema import TokenizerConfig
-from tinygen.corpus import tokenizer_training
-from tinygen.corpus.chunks import Chunk, chunks_of
-from tinygen.corpus.tokenizer import TextStream, Tokenizer, read_backend
-from tinygen.corpus.tokenizer_training import sample_evenly, train_tokenizer
+from tinygen.data import tokenizer as tokenizer_module
+from tinygen.data.kinds import TEXT
+from tinygen.data.tokenizer import (
+    TextStream,
+    Tokenizer,
+    read_backend,
+    sample_evenly,
+    train_tokenizer,
+)
+from tinygen.data.tokens import chunks_of
 from tinygen.errors import TinygenError
 
 SCRIPTS = (INPUTS / "scripts.txt").read_text("utf-8")
@@ -35,7 +41,7 @@ FRAGMENTS = [
 
 
 def trained(kind, text, size=None):
-    return train_tokenizer(TokenizerConfig(kind=kind, vocab_size=size), [text], records=False)
+    return train_tokenizer(TokenizerConfig(kind=kind, vocab_size=size), [text], TEXT)
 
 
 @pytest.fixture(scope="module", params=["bpe", "char"])
@@ -47,7 +53,7 @@ def ascii_only(request):
 def merges_everything():
     """It has learnt every pair that it may, so a cut in the wrong place shows."""
     pairs = [a + b + c for a in FRAGMENTS for b in FRAGMENTS for c in FRAGMENTS]
-    return train_tokenizer(TokenizerConfig(vocab_size=5000), pairs * 2, records=False)
+    return train_tokenizer(TokenizerConfig(vocab_size=5000), pairs * 2, TEXT)
 
 
 @given(st.text() | st.sampled_from([SCRIPTS, "<|endoftext|>", "\0\r\ufeff\ufffd"]))
@@ -123,8 +129,8 @@ def test_the_tokenizer_learns_nothing_from_held_out_text(folder):
 
 
 def test_the_sample_is_bounded_and_spread_over_the_corpus(monkeypatch):
-    monkeypatch.setattr(tokenizer_training, "SAMPLE_CHARS", 1000)
-    sample = sample_evenly((Chunk(f"{i:010}", True) for i in range(10_000)), 100_000)
+    monkeypatch.setattr(tokenizer_module, "SAMPLE_CHARS", 1000)
+    sample = sample_evenly((f"{i:010}" for i in range(10_000)), 100_000)
     assert len(sample) == pytest.approx(100, abs=1)
     assert {int(text) // 1000 for text in sample} == set(range(10))
 
@@ -173,6 +179,12 @@ def test_merges_are_found_behind_a_subword_prefix(config):
     )
     foreign.save("t.json")
     assert corpus_of(config, tokenizer__path="t.json").tokenizer.merges == {2: (0, 1)}
+
+
+def test_keys_that_contradict_a_ready_tokenizer_are_refused(cli, config):
+    cli("tokenize", config, "--out=t.json")
+    flags = ("--set=tokenizer.path=t.json", "--set=tokenizer.kind=word")
+    assert "it has bpe, and you gave word" in cli("train", config, *flags, code=2).err
 
 
 def test_a_tokenizer_that_knows_no_word_of_the_corpus_is_refused(cli, config):

@@ -1,7 +1,7 @@
 import json
 import math
+import random
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,24 +13,24 @@ from helpers import (
     TINY,
     in_new_process,
     largest_difference,
-    plan_of,
     prose,
     same_bits,
+    trainer_of,
     weights,
 )
 from torch.nn import functional as F
 
 import tinygen
-from tinygen.config.loading import load_config, settings_of
-from tinygen.corpus.batches import PADDING
+from tinygen.config.load import settings_of, with_settings
+from tinygen.data.batches import PADDING
 from tinygen.errors import TinygenError
 from tinygen.model import devices
-from tinygen.planning.sizing import make_plan
-from tinygen.storage.run import Run
-from tinygen.training import gradients, state
-from tinygen.training.objective import Objective
+from tinygen.model.decoder import Decoder
+from tinygen.runs.run import Run
+from tinygen.training import trainer
+from tinygen.training.distributed import World
 from tinygen.training.optimizer import Optimizer
-from tinygen.training.world import World
+from tinygen.training.trainer import Trainer
 
 
 def test_init_train_sample_eval_and_runs(cli, folder):
@@ -88,8 +88,8 @@ def test_words_are_scored_by_loss_and_unknown_rate(word_run):
 
 @pytest.mark.parametrize("name", ["default", "classic", "records"])
 def test_shipped_configs_train(name):
-    run = tinygen.train(ROOT / f"configs/{name}.yaml", {"train.steps": 2})
-    assert run.best_scores.val_loss < math.log(run.corpus.tokenizer.vocab_size) + 5
+    run = tinygen.train(ROOT / f"configs/{name}.yaml", {"train.steps": 12})
+    assert run.best_scores.val_loss < 0.9 * math.log(run.corpus.tokenizer.vocab_size)
     assert tinygen.load(run).generate("this is a", max_tokens=5, seed=0, temperature=5)
 
 
@@ -103,14 +103,17 @@ def test_a_poem_trains_without_validation(cli):
 
 
 def test_validation_text_shorter_than_a_window_is_scored(config):
-    run = tinygen.train(config, {"data.val_source": INPUTS / "eleven-bytes.txt"})
-    assert 0 < run.val_bits_per_byte < 20
+    Path("short.txt").write_text(text := " a quiet heron that paints the kettle.")
+    run = tinygen.train(config, {"data.val_source": "short.txt", "train.steps": 60})
+    model = tinygen.load(run)
+    guessing = len(model.tokenizer.encode(text)) * math.log2(model.tokenizer.vocab_size) / len(text)
+    assert run.val_bits_per_byte == model.score(text).bits_per_byte < 0.7 * guessing
 
 
 def test_the_model_is_sized_from_the_real_vocabulary(folder):
     (folder / "a.txt").write_text(prose(40))
     model = tinygen.load(tinygen.train("a.txt", TINY | {"tokenizer.vocab_size": 5000}))
-    assert model.decoder.shape.vocab_size == len(model.tokenizer.vocab) < 500
+    assert model.decoder.spec.vocab_size == len(model.tokenizer.vocab) < 500
     assert model.generate(temperature=2)
 
 
@@ -129,13 +132,14 @@ def test_the_stored_config_is_resolved_and_trains_the_same_run_again(config):
     assert same_bits(tinygen.train(first.path / "config.yaml").latest, first.latest)
 
 
-def test_minutes_become_steps_once(config):
-    run = tinygen.train(config, {"train.minutes": 0.02}, stop_at=1)
-    steps = run.config.train.steps
-    assert load_config(run.path / "config.yaml").train.steps == steps
-    with pytest.raises(TinygenError, match=r"the run has 0.02, and you gave 1"):
-        tinygen.resume(run, {"train.minutes": 1})
-    assert tinygen.train(config, {"train.minutes": 0.02}, resume=True).step == steps
+def test_the_stored_config_repeats_a_run_on_short_records_in_any_script():
+    choose = random.Random(0).choices
+    names = ("".join(choose("абвгдежзиклмнопр", k=6)) for _ in range(400))
+    Path("names.txt").write_text("\n".join(names), encoding="utf-8")
+    first = tinygen.train("names.txt", TINY | {"data.format": "lines"})
+    again = tinygen.train(first.path / "config.yaml")
+    assert again.corpus.tokenizer.vocab == first.corpus.tokenizer.vocab
+    assert same_bits(again.latest, first.latest)
 
 
 @pytest.mark.parametrize("format", ["text", "lines"])
@@ -157,10 +161,10 @@ def test_dropout_and_seed_matter_and_the_callers_generator_does_not(config):
 
 
 def test_the_training_loss_of_packed_records_is_that_of_each_alone(records_run):
-    plan = make_plan(records_run.config, records_run.corpus, "cpu", "fp32")
-    plan = replace(plan, recipe=replace(plan.recipe, steps=plan.recipe.steps + 1, bpe_dropout=0))
-    training = state.TrainState(plan, World(), records_run.checkpoints()[0])
-    batch, losses = training.batches[training.step], []
+    longer = {"train.steps": records_run.step + 1, "train.bpe_dropout": 0}
+    config, latest = with_settings(records_run.config, longer), records_run.checkpoints()[0]
+    training = Trainer(config, records_run.corpus, World(), checkpoint=latest)
+    batch, losses = training.batches[training.steps_done], []
     for inputs, targets, segments in zip(batch.inputs, batch.targets, batch.segments, strict=True):
         for record in set(segments) - {PADDING}:
             ids, wanted = (torch.tensor(row[segments == record]) for row in (inputs, targets))
@@ -168,8 +172,8 @@ def test_the_training_loss_of_packed_records_is_that_of_each_alone(records_run):
                 training.decoder(ids[None])[0], wanted, reduction="none"
             ).tolist()
     assert len(losses) < batch.inputs.size, "there should be some padding"
-    assert training.update().item() == pytest.approx(sum(losses) / len(losses), rel=1e-5)
-    assert training.last_batch.target_count == len(losses)
+    assert training.step().item() == pytest.approx(sum(losses) / len(losses), rel=1e-5)
+    assert training.batch.target_count == len(losses)
 
 
 def test_a_saved_word_tokenizer_trains(cli, config):
@@ -183,7 +187,7 @@ def test_a_huge_rate_stops_with_advice_and_the_last_good_checkpoint_stands(cli, 
     run = tinygen.train(config, {"train.save_every": 1, key: 0.01}, stop_at=10)
     message = cli("resume", "--set", f"{key}=1e3", code=1).err
     assert "diverged" in message
-    assert "step 10, stands" in message
+    assert "step 10, is kept" in message
     assert f"{key} (now 1000)" in message
     assert (run.step, len(list(run.metrics))) == (10, 10)
     cli("resume", "--set", f"{key}=0.01")
@@ -191,13 +195,13 @@ def test_a_huge_rate_stops_with_advice_and_the_last_good_checkpoint_stands(cli, 
 
 
 def test_weights_that_are_not_finite_are_never_saved(config, monkeypatch):
-    def poison(self, step, rate_factor):
-        update(self, step, rate_factor)
+    def poison(self, step, lr_factor):
+        update(self, step, lr_factor)
         if step == 4:
             self.adamw.weights[-1].data[0] = math.nan
 
-    update = Optimizer.update
-    monkeypatch.setattr(Optimizer, "update", poison)
+    update = Optimizer.step
+    monkeypatch.setattr(Optimizer, "step", poison)
     with pytest.raises(TinygenError, match="not finite"):
         tinygen.train(config, {"train.save_every": 1}, out="run")
     assert Run(Path("run")).step == 3
@@ -233,8 +237,8 @@ def test_what_cannot_fit_is_refused_before_it_is_allocated(config, folder, setti
 
 
 def test_running_out_of_memory_names_the_micro_batch(config, monkeypatch):
-    monkeypatch.setattr(Objective, "forward", lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    with pytest.raises(TinygenError, match=r"train\.micro_batch_size=4"):
+    monkeypatch.setattr(Decoder, "hidden_states", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(TinygenError, match=r"checkpoints/book --set train\.micro_batch_size=4"):
         tinygen.train(config)
 
 
@@ -255,7 +259,7 @@ def test_the_gpu_decides_the_precision(major, precision, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
     assert devices.pick_device(None) == "cuda"
-    assert devices.pick_precision(None, "cuda") == precision
+    assert devices.fastest_precision("cuda") == precision
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -267,9 +271,9 @@ def test_half_precision_learns_as_full_does_and_resumes_exactly(config, precisio
 
 
 def test_an_fp16_overflow_lowers_the_scale_and_redoes_the_step(config, monkeypatch):
-    monkeypatch.setattr(gradients, "FIRST_LOSS_SCALE", 2.0**30)
-    training = state.TrainState(plan_of(config, train__precision="fp16"), World())
-    training.update()
-    assert training.step == 1
-    assert 1 < training.gradients.loss_scale < 2**30
+    monkeypatch.setattr(trainer, "FIRST_LOSS_SCALE", 2.0**30)
+    training = trainer_of(config, train__precision="fp16")
+    training.step()
+    assert training.steps_done == 1
+    assert 1 < training.loss_scale < 2**30
     assert all(weight.isfinite().all() for weight in training.decoder.parameters())

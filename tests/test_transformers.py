@@ -8,8 +8,8 @@ from helpers import INPUTS, documents, random_decoder
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tinygen
-from tinygen.storage.hugging_face import model_files, read_model
-from tinygen.storage.model_folder import SampleRules
+from tinygen.data.kinds import TEXT
+from tinygen.hf.folder import Metadata, model_files
 
 TEXTS = [
     "this is a",
@@ -44,16 +44,24 @@ def test_same_logits_and_greedy_text_when_trained(any_run):
     assert tokenizer.decode(ids) == "this is a quiet" + greedy
 
 
-@pytest.mark.parametrize("heads", [1, 4, 8])
-@pytest.mark.parametrize("arch", ["modern", "gpt2"])
-def test_same_logits_with_random_weights(arch, heads, text_run, folder):
+@pytest.mark.parametrize(
+    ("arch", "features"),
+    [
+        *((arch, {"heads": heads}) for arch in ("modern", "gpt2") for heads in (1, 4, 8)),
+        ("modern", {"kv_heads": 2}),
+        ("modern", {"kv_heads": 1, "head_size": 12, "norm_eps": 0.01, "tied": False}),
+        ("gpt2", {"norm_eps": 0.01, "tied": False}),
+    ],
+    ids=str,
+)
+def test_same_logits_with_random_weights(arch, features, text_run, folder):
     tokenizer = text_run.corpus.tokenizer
-    ours = random_decoder(arch, tokenizer.vocab_size, heads=heads)
-    for name, data in model_files(ours, tokenizer, SampleRules([], 200)).items():
+    ours = random_decoder(arch, tokenizer.vocab_size, **features)
+    for name, data in model_files(ours, tokenizer, Metadata(TEXT, [])).items():
         (folder / name).write_bytes(data)
     ids = torch.randint(tokenizer.vocab_size, (2, 16))
     assert (ours(ids) - load_theirs(folder)(ids).logits).abs().max() < 1e-4
-    assert torch.equal(read_model(folder)[0](ids), ours(ids))
+    assert torch.equal(tinygen.load(folder, "cpu").decoder(ids), ours(ids))
 
 
 def their_nats(model, ids):

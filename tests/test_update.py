@@ -4,15 +4,12 @@ import math
 
 import pytest
 import torch
-from helpers import plan_of, same_bits
+from helpers import same_bits, trainer_of
 from torch.nn import functional as F
 
 import tinygen
-from tinygen.corpus.batches import IGNORED
 from tinygen.inference.scoring import tensors_of
-from tinygen.training import gradients, validation
-from tinygen.training.state import TrainState
-from tinygen.training.world import World
+from tinygen.training import trainer as trainer_module
 
 
 def flat_gradient(decoder):
@@ -20,9 +17,9 @@ def flat_gradient(decoder):
 
 
 def gradient_of_the_mean_loss(decoder, batch):
-    inputs, targets, segments = tensors_of(batch, decoder.device)
+    ids, segments, loss_mask = tensors_of(batch, decoder.device)
     decoder.zero_grad()
-    F.cross_entropy(decoder(inputs, segments).flatten(0, 1), targets.flatten()).backward()
+    F.cross_entropy(decoder(ids[:, :-1], segments)[loss_mask], ids[:, 1:][loss_mask]).backward()
     return flat_gradient(decoder)
 
 
@@ -30,40 +27,42 @@ def gradient_of_the_mean_loss(decoder, batch):
 def test_the_gradient_is_the_mean_over_real_targets_clipped_to_length_one(
     config, sharpness, is_clipped
 ):
-    state = TrainState(plan_of(config, data__format="lines", train__micro_batch_size=3), World())
-    batch = state.batches[0]
-    assert (batch.targets == IGNORED).any(), "there should be some padding"
-    state.decoder.norm.weight.data *= sharpness
-    expected = gradient_of_the_mean_loss(state.decoder, batch)
+    trainer = trainer_of(config, data__format="lines", train__micro_batch_size=3)
+    batch = trainer.batches[0]
+    assert not batch.loss_mask.all(), "there should be some padding"
+    trainer.decoder.norm.weight.data *= sharpness
+    expected = gradient_of_the_mean_loss(trainer.decoder, batch)
     assert (expected.norm() > 1) == is_clipped
 
-    _, norm = state.gradients.compute(batch, step=0)
-    assert norm.item() == pytest.approx(expected.norm().item(), rel=1e-4)
+    trainer.step()
     torch.testing.assert_close(
-        flat_gradient(state.decoder), expected / expected.norm().clamp(min=1)
+        flat_gradient(trainer.decoder), expected / expected.norm().clamp(min=1)
     )
 
 
 def test_dropout_differs_from_step_to_step_and_repeats_for_the_same_step(config):
-    state = TrainState(plan_of(config, model__dropout=0.3), World())
-    first, second, again = (state.gradients.compute(state.batches[0], n)[0] for n in (0, 1, 0))
-    assert first == again != second
+    def loss_at(step):
+        trainer = trainer_of(config, model__dropout=0.3)
+        trainer.batches, trainer.steps_done = [trainer.batches[0]] * 2, step
+        return trainer.step()
+
+    assert loss_at(0) == loss_at(0) != loss_at(1)
 
 
 def test_the_fp16_scale_is_resumed(config, monkeypatch):
-    monkeypatch.setattr(gradients, "FIRST_LOSS_SCALE", 2.0)
-    monkeypatch.setattr(gradients, "LOSS_SCALE_DOUBLES_EVERY", 2)
+    monkeypatch.setattr(trainer_module, "FIRST_LOSS_SCALE", 2.0)
+    monkeypatch.setattr(trainer_module, "LOSS_SCALE_DOUBLES_EVERY", 2)
     settings = {"train.precision": "fp16", "train.steps": 8}
     paused = tinygen.train(config, settings, stop_at=4)
-    state = TrainState(plan_of(config, train__precision="fp16"), World(), paused.checkpoints()[0])
-    assert state.gradients.loss_scale == 8
+    trainer = trainer_of(config, paused.checkpoints()[0], train__precision="fp16")
+    assert trainer.loss_scale == 8
     assert same_bits(tinygen.resume(paused).latest, tinygen.train(config, settings).latest)
 
 
 def test_a_resumed_run_remembers_the_score_to_beat(config, monkeypatch):
     settings = {"train.steps": 20, "train.eval_every": 5, "train.save_every": 100}
     run = tinygen.train(config, settings, stop_at=6)
-    monkeypatch.setattr(validation, "held_out_scores", lambda *_: {"val_loss": 50.0})
+    monkeypatch.setattr(trainer_module, "held_out_scores", lambda *_: {"val_loss": 50.0})
     assert [each.manifest.step for each in tinygen.resume(run).checkpoints()] == [20, 6, 5]
 
 

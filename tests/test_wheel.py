@@ -13,7 +13,7 @@ import pytest
 from helpers import ROOT, TINY, same_bits, wait_until
 from manual import README, at_small_size, shell_commands, write_users_files
 
-from tinygen.storage.run import Run
+from tinygen.runs.run import Run
 
 pytestmark = pytest.mark.wheel
 

@@ -6,12 +6,13 @@ print(tinygen.load(run).generate("this is a"))
 
 from typing import TYPE_CHECKING, Any
 
+from tinygen import api
 from tinygen.errors import TinygenError
 
 if TYPE_CHECKING:
     from tinygen.api import export, load, resume, train
 
-__version__ = "0.4.0"
+__version__ = "0.5.0.dev0"
 __all__ = ["TinygenError", "export", "load", "resume", "train"]
 
 
@@ -19,6 +20,5 @@ def __getattr__(name: str) -> Any:
     """The API is imported on first use, so that `tinygen --help` need not wait for it."""
     if name not in __all__:
         raise AttributeError(f"module 'tinygen' has no attribute {name!r}")
-    from tinygen import api
 
     return getattr(api, name)

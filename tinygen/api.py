@@ -6,24 +6,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tinygen import files
-from tinygen.config import loading
-from tinygen.config.loading import ConfigLike, Location
+from tinygen.config.load import ConfigLike, Location, checked_overrides, load_config
 from tinygen.config.schema import Device, ExportFormat, FloatType
-from tinygen.corpus import file_types, preparation
-from tinygen.corpus.prepared import Corpus
-from tinygen.corpus.progress import Progress, silent
+from tinygen.data.corpus import Corpus, prepare, read_for_scoring
+from tinygen.data.download import Progress, silent
+from tinygen.data.sources import is_report
 from tinygen.errors import UsageError
-from tinygen.planning import pretrained
-from tinygen.storage import catalogue, destination
-from tinygen.storage.run import Run
-from tinygen.training.watcher import Watcher
+from tinygen.runs import find
+from tinygen.runs.checkpoint import Checkpoint
+from tinygen.runs.run import Run
+from tinygen.training.callbacks import Callbacks
 
 if TYPE_CHECKING:
     from tinygen.analysis.attention import Attention
-    from tinygen.analysis.compression import Evaluation
     from tinygen.analysis.copying import TrainingText
-    from tinygen.analysis.inspection import Inspection
-    from tinygen.inference.checks import Finding
+    from tinygen.analysis.report import Inspection
+    from tinygen.inference.check import Finding
+    from tinygen.inference.scoring import Evaluation
     from tinygen.inference.text_model import TextModel
 
 Overrides = Mapping[str, Any] | None  # by dotted key: {"train.steps": 500}
@@ -36,21 +35,18 @@ def train(
     out: Location | None = None,
     resume: bool = False,
     stop_at: int | None = None,
-    watcher: Watcher | None = None,
+    callbacks: Callbacks | None = None,
 ) -> Run:
     """Train on a YAML file, a corpus, or a mapping shaped like the YAML."""
-    checked = loading.load_config(config, overrides)
-    watching = watcher or Watcher()
+    checked = load_config(config, overrides)
+    hooks = callbacks or Callbacks()
     folder = None if out is None else Path(out)
 
-    from tinygen.launching.launch import launch
-    from tinygen.launching.resuming import reopened_or_new_run
-    from tinygen.launching.starting import new_run
+    from tinygen.training.resume import reopened_or_new_run
+    from tinygen.training.start import launch, new_run
 
     open_run = reopened_or_new_run if resume else new_run
-    return launch(
-        lambda world: open_run(checked, folder, world, watching.progress), stop_at, watching
-    )
+    return launch(lambda world: open_run(checked, folder, world, hooks.on_progress), stop_at, hooks)
 
 
 def resume(
@@ -58,44 +54,49 @@ def resume(
     overrides: Overrides = None,
     *,
     stop_at: int | None = None,
-    watcher: Watcher | None = None,
+    callbacks: Callbacks | None = None,
 ) -> Run:
     """Continue a run, by default the newest. From an older checkpoint, branch into a new run."""
-    target = catalogue.locate(run)
-    if isinstance(target, catalogue.Foreign):
+    target = find.locate(run)
+    if isinstance(target, find.PretrainedModel):
         raise UsageError(
             f"{target.name} is not a run. To train it further: "
             f"tinygen train FILE --set model.pretrained={target.name}"
         )
-    written = loading.checked_overrides(overrides or {})
+    written = checked_overrides(overrides or {})
 
-    from tinygen.launching.launch import launch
-    from tinygen.launching.resuming import reopened_run
+    from tinygen.training.resume import reopened_run
+    from tinygen.training.start import launch
 
     return launch(
-        lambda world: reopened_run(target, written, world.size), stop_at, watcher or Watcher()
+        lambda world: reopened_run(target, written, world), stop_at, callbacks or Callbacks()
     )
 
 
 def tokenize(
     config: ConfigLike, overrides: Overrides = None, progress: Progress = silent
 ) -> Corpus:
-    checked = loading.load_config(config, overrides)
-    return pretrained.corpus_for(checked, pretrained.named_by(checked), progress)
+    checked = load_config(config, overrides)
+    if not checked.model.pretrained:
+        return prepare(checked, progress)
+
+    from tinygen.training.start import find_base, prepare_corpus
+
+    return prepare_corpus(checked, find_base(checked), progress)
 
 
 def load(model: Location | None = None, device: Device | None = None) -> "TextModel":
     """A run's best checkpoint, one checkpoint, a Hugging Face folder or "hf:OWNER/NAME". By
     default, the newest run."""
-    return _load(catalogue.locate(model), device)
+    return _load(find.locate(model), device)
 
 
 def load_with_text(
     model: Location | None, device: Device | None
 ) -> tuple["TextModel", "TrainingText | None"]:
     """With what it was trained on, if it is in a run that still has that."""
-    target = catalogue.locate(model)
-    corpus = catalogue.corpus_of(target)
+    target = find.locate(model)
+    corpus = find.corpus_of(target)
 
     from tinygen.analysis.copying import TrainingText
 
@@ -109,33 +110,36 @@ def evaluate(
     device: Device | None = None,
 ) -> "Evaluation":
     """Score `data`, or by default the run's own held-out text."""
-    target = catalogue.locate(model)
-    run = catalogue.run_of(target)
+    target = find.locate(model)
+    run = find.run_of(target)
     if data:
         inherited = {"data.field": run.config.data.field} if run else {}
-        reading = loading.load_config({"data.source": list(data), **inherited}, overrides).data
+        reading = load_config({"data.source": list(data), **inherited}, overrides).data
         text_model = _load(target, device)
-        tokens = preparation.read_for_scoring(reading, text_model.tokenizer)
-        corpus = catalogue.corpus_of(target)
+        tokens = read_for_scoring(reading, text_model.tokenizer, text_model.kind)
+        corpus = find.corpus_of(target)
     elif overrides:
         raise UsageError("--set says how to read --data, so give that too.")
-    elif run and (corpus := run.sound_corpus()).val:
+    elif run and (corpus := run.intact_corpus()).val:
         text_model, tokens = _load(target, device), corpus.val
     else:
         name = "The run" if model is None else Path(model)
         raise UsageError(f"{name} has no held-out text of its own. Give some with --data.")
 
-    from tinygen.analysis.compression import beside_bzip2
+    from tinygen.inference.scoring import Evaluation, compress, compress_primed
 
-    return beside_bzip2(text_model, tokens, corpus)
+    primed = compress_primed(tokens, corpus) if corpus else None
+    return Evaluation(
+        text_model.score_tokens(tokens), compress(tokens, text_model.tokenizer), primed
+    )
 
 
 def check(model: Location | None = None, device: Device | None = None) -> list["Finding"]:
     """In fp32, and in the precision that it was trained in if this device has that."""
-    target = catalogue.locate(model)
-    run, corpus = catalogue.run_of(target), catalogue.corpus_of(target)
+    target = find.locate(model)
+    run, corpus = find.run_of(target), find.corpus_of(target)
 
-    from tinygen.inference import checks
+    from tinygen.inference import check as checks
     from tinygen.model.devices import pick_device, precisions_to_check
 
     precisions = precisions_to_check(
@@ -145,8 +149,8 @@ def check(model: Location | None = None, device: Device | None = None) -> list["
 
 
 def attention(model: Location | None, prompt: str, device: Device | None = None) -> "Attention":
-    target = catalogue.locate(model)
-    run = catalogue.run_of(target)
+    target = find.locate(model)
+    run = find.run_of(target)
     trained_with = run.best_scores.settings if run and run.best_scores else {}
 
     from tinygen.analysis.attention import attention_to_prompt
@@ -159,18 +163,17 @@ def report(runs: Sequence[Location], out: Path, device: Device | None = None) ->
     """Write one page on these runs, by default the newest. Only a report is ever replaced."""
     if out.suffix.lower() != ".html":  # by which it is known again, and kept out of a corpus
         raise UsageError(f"--out {out} should end in .html.")
-    if not file_types.is_report(out):
+    if not is_report(out):
         files.refuse_existing(out)
-    models = [catalogue.locate(name) for name in runs] or [catalogue.locate(None)]
-    found = [catalogue.run_of(model) for model in models]
+    models = [find.locate(name) for name in runs] or [find.locate(None)]
+    found = [find.run_of(model) for model in models]
     if None in found:
         raise UsageError(
             f"{runs[found.index(None)]} is not a run, and a report is on a run's history. "
             "`tinygen check`, `eval` and `attention` take any model."
         )
 
-    from tinygen.analysis.inspection import inspect
-    from tinygen.analysis.report import report_page
+    from tinygen.analysis.report import inspect, report_page
     from tinygen.model.devices import pick_device
 
     inspections = [inspect(run, pick_device(device)) for run in found if run]
@@ -187,21 +190,32 @@ def export(
     force: bool = False,
 ) -> Path:
     """Write a Hugging Face folder with a model card, or a GGUF file."""
-    format = destination.format_for(Path(out), format, dtype)
-    destination.refuse_to_overwrite(Path(out), is_folder=format == "hf", force=force)
-    target, path = catalogue.locate(model), Path(out).absolute()
+    from tinygen.hf.export import export_folder, export_gguf, format_for, refuse_to_overwrite
 
-    from tinygen.storage.export import export_gguf, export_hugging_face
-
+    format = format_for(Path(out), format, dtype)
+    refuse_to_overwrite(Path(out), is_folder=format == "hf", force=force)
+    target, path = find.locate(model), Path(out).absolute()
     if format == "gguf":
-        catalogue.read_best(target, lambda source: export_gguf(source, path, dtype))
+        find.read_best(target, lambda source: export_gguf(source, path, dtype))
     else:
-        hub_name = catalogue.hub_name_of(target)
-        catalogue.read_best(target, lambda source: export_hugging_face(source, path, hub_name))
+        find.read_best(target, lambda source: export_folder(source, path, _facts(source.path)))
     return path
 
 
-def _load(target: catalogue.Model, device: Device | None) -> "TextModel":
+def _facts(checkpoint: Path) -> dict[str, str]:
+    """What a model card says of how the model was trained."""
+    if (trained := Checkpoint(checkpoint).manifest) is None:
+        return {}
+    scores = {
+        "Held-out loss, nats per token": trained.val_loss,
+        "Held-out bits per byte": trained.val_bits_per_byte,
+        "Held-out share of unknown tokens": trained.val_unknown_rate,
+    }
+    known = {label: f"{score:.3f}" for label, score in scores.items() if score is not None}
+    return {"Training steps": f"{trained.step:,}"} | known
+
+
+def _load(target: find.Model, device: Device | None) -> "TextModel":
     from tinygen.inference.text_model import TextModel
 
     return TextModel.load(target, device)

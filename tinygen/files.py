@@ -1,17 +1,32 @@
-"""Writes that survive a crash: build under a hidden name, flush to disk, then rename."""
+"""Files on disk. A write survives a crash: it is built under a hidden name, flushed and renamed."""
 
+import gzip
 import hashlib
 import json
 import os
 import secrets
 import shutil
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import BinaryIO, cast
 
-from tinygen.errors import UsageError
+from tinygen.errors import TinygenError, UsageError
 
 STAGING_PATTERN = ".*.tinygen-partial"
+RUN_FILE = "run.json"  # it makes a folder a run
+MANIFEST_FILE = "tinygen.json"  # and this makes one a checkpoint
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / RUN_FILE).is_file()
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Inside a run, the name is enough, so that a checkpoint counts however damaged it is."""
+    is_step = folder.name.startswith("step-") and is_run(folder.parent)
+    return is_step or (folder / MANIFEST_FILE).exists()
 
 
 @contextmanager
@@ -54,6 +69,16 @@ def refuse_existing(out: Path) -> None:
         raise UsageError(
             f"{out} already exists, and tinygen overwrites nothing. Name another --out."
         )
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[BinaryIO]:
+    """A file that may be gzipped."""
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            yield cast(BinaryIO, file)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise TinygenError(f"{path} is a damaged gzip file ({error}). Get a fresh copy.") from None
 
 
 def json_text(value: object) -> str:

@@ -8,7 +8,7 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from tinygen.model.masks import Mask, causal_triangle, left_padding
+from tinygen.model.masks import Mask, causal_mask, left_padding
 
 DOCS = Path(__file__).resolve().parent.parent
 HIDDEN, SEEN = "#e8e8e8", "#0072b2"
@@ -19,7 +19,7 @@ def one_pass() -> Figure:
     inputs, targets = WORDS[:-1], WORDS[1:]
     figure = Figure(figsize=(10.4, 3), layout="constrained")
     right, wrong = figure.subplots(1, 2)
-    _draw(right, "With the mask", causal_triangle(4), inputs)
+    _draw(right, "With the mask", causal_mask(4, 4), inputs)
     _draw(wrong, "Without it", torch.ones(4, 4), inputs)
     for row, target in enumerate(targets):
         for axes in (right, wrong):
@@ -31,7 +31,7 @@ def one_pass() -> Figure:
 
 def padding() -> Figure:
     words, segments = ["pad", "pad", *WORDS[:4]], left_padding([4, 6], 6)[:1]
-    everything, triangle = torch.ones(6, 6, dtype=torch.bool), causal_triangle(6)
+    everything, triangle = torch.ones(6, 6, dtype=torch.bool), causal_mask(6, 6)
     figure = Figure(figsize=(9.6, 3.4), layout="constrained")
     causal, padded, both = figure.subplots(1, 3)
     _draw(causal, "Causal mask", _visible(triangle, None), words)
@@ -44,15 +44,14 @@ def records_and_cache() -> Figure:
     figure = Figure(figsize=(7.4, 3.6), layout="constrained")
     packed, cached = figure.subplots(1, 2, width_ratios=[7, 6])
     letters, segments = ["start", *"Ada", "start", *"Bo"], torch.tensor([[0, 0, 0, 0, 1, 1, 1]])
-    _draw(packed, "Two records in one row", _visible(causal_triangle(7), segments), letters)
-    triangle = causal_triangle(5)
-    newest = Mask.build(triangle, queries=2, keys=5, segments=None).visible(triangle)
+    _draw(packed, "Two records in one row", _visible(causal_mask(7, 7), segments), letters)
+    newest = Mask(queries=2, keys=5, segments=None).visible()
     _draw(cached, "Two new tokens, three cached", newest, WORDS)
     return figure
 
 
 def _visible(triangle: Tensor, segments: Tensor | None) -> Tensor:
-    return Mask.build(triangle, len(triangle), len(triangle), segments).visible(triangle).squeeze()
+    return Mask(len(triangle), len(triangle), segments).within_segments(triangle).squeeze()
 
 
 def _draw(axes: Axes, title: str, visible: Tensor, keys: list[str]) -> None:

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 from typer.testing import CliRunner
 
-from tinygen import phrases
+from tinygen import formatting
 from tinygen.cli.app import build_app
 from tinygen.config.schema import AUTO, SECTIONS, Config
 
@@ -70,9 +70,9 @@ def _attribute_docstrings(section: type[BaseModel]) -> dict[str, str]:
 def _default(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
-    if field.default in (None, ()):
-        return "auto" if AUTO in field.metadata else "none"
-    return f"`{phrases.setting(field.default)}`"
+    if field.default in (None, (), AUTO):
+        return field.default or "none"
+    return f"`{formatting.setting(field.default)}`"
 
 
 def _takes(schema: dict[str, Any]) -> str:

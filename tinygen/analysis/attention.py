@@ -9,13 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tinygen import phrases
-from tinygen.corpus.tokenizer import TextStream, Tokenizer
+from tinygen import formatting
+from tinygen.data.tokenizer import TextStream, Tokenizer
 from tinygen.errors import UsageError
-from tinygen.inference.prompts import encode_checked
+from tinygen.inference.sampling import encode_checked
 from tinygen.inference.text_model import TextModel
-from tinygen.model.attention import CausalSelfAttention
-from tinygen.model.decoder import Block
+from tinygen.model.decoder import Block, CausalSelfAttention
 
 MAX_TOKENS = 64  # more could not be read
 VISIBLE_SPACES = str.maketrans({" ": "·", "\n": "\\n", "\t": "\\t"})
@@ -27,7 +26,7 @@ class Attention:
     scores: NDArray[np.float32]  # (layers, H, T, T), before the mask
     visible: NDArray[np.bool_]  # (layers, T, T), the mask
     weights: NDArray[np.float32]  # (layers, H, T, T)
-    first_head_is_wired: bool = False  # see `model.induction`
+    first_head_is_wired: bool = False  # see `model.init.CopyHeads`
 
     def require_head(self, layer: int, head: int) -> None:
         """Both count from 1."""
@@ -40,11 +39,11 @@ class Attention:
 
 
 def attention_to_prompt(model: TextModel, prompt: str) -> Attention:
-    ids = encode_checked(prompt, model.tokenizer)
-    limit = min(MAX_TOKENS, model.decoder.shape.seq_len)
+    ids = encode_checked(prompt, model.tokenizer, model.kind)
+    limit = min(MAX_TOKENS, model.decoder.spec.seq_len)
     if not 0 < len(ids) <= limit:
         raise UsageError(
-            f"The prompt has {phrases.count(len(ids), 'token')}. Give one of 1 to {limit}."
+            f"The prompt has {formatting.count(len(ids), 'token')}. Give one of 1 to {limit}."
         )
     return attention_to(model, ids)
 
@@ -57,12 +56,14 @@ def attention_to(model: TextModel, ids: list[int]) -> Attention:
         x, mask, rotate, *_ = inputs
         queries, keys, _ = attention.project(x, rotate)
         scores.append(attention.scores(queries, keys))
-        visible.append(mask.visible(attention.tril)[None])
+        visible.append(mask.visible()[None])
 
     with ExitStack() as stack:
         for block in cast(list[Block], model.decoder.blocks):
             stack.enter_context(block.attention.register_forward_pre_hook(listen))
-        model.decoder.states(torch.tensor([ids], device=model.decoder.device), weights=weights)
+        model.decoder.hidden_states(
+            torch.tensor([ids], device=model.decoder.device), weights=weights
+        )
     return Attention(
         _labels(ids, model.tokenizer), _stacked(scores), _stacked(visible), _stacked(weights)
     )
@@ -79,4 +80,4 @@ def _labels(ids: list[int], tokenizer: Tokenizer) -> list[str]:
     if not tokenizer.lossless:
         texts = [text.strip(" ") for text in texts]
     labels = [text or "".join(texts[at:])[:2].lstrip()[:1] + "…" for at, text in enumerate(texts)]
-    return [phrases.inert(label.translate(VISIBLE_SPACES)) for label in labels]
+    return [formatting.printable(label.translate(VISIBLE_SPACES)) for label in labels]

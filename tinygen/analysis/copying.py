@@ -7,22 +7,24 @@ by token. So whatever is reported is really there.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from tinygen import phrases
-from tinygen.corpus.prepared import Corpus
-from tinygen.inference.text_model import Sample
+from tinygen import formatting
+from tinygen.config.schema import Sampling
+from tinygen.data.corpus import Corpus
+from tinygen.data.kinds import Kind
+from tinygen.inference.text_model import Sample, TextModel
 
 Ids = NDArray[Any]
 Hashes = NDArray[np.uint64]
 
 STRETCH_BYTES = 50  # of text: anything shorter may well be a common phrase
-STRETCH_EVENTS = 64  # of music: about twenty notes
+STRETCH_WORDS = 64  # of a fixed vocabulary: in music, about twenty notes
+NOVEL_TRIES = 20
 MAX_PLACES = 32  # tried for each block, so that boilerplate cannot make the search quadratic
 TOKENS_PER_SCAN = 1 << 19
 SIEVE_BITS = 22
@@ -48,26 +50,27 @@ def total_share(found: Sequence[Copied]) -> float:
     return sum(each.copied for each in found) / max(1, sum(each.length for each in found))
 
 
-def describe_copying(found: Sequence[Copied], music: bool) -> str:
+def describe_copying(found: Sequence[Copied], kind: Kind) -> str:
     parts = []
-    if found[0].exact is not None:
-        drawn = phrases.count(len(found), "piece" if music else "record")
+    if kind.is_records:
+        drawn = formatting.count(len(found), kind.document)
         parts.append(f"Exact copies: {sum(bool(each.exact) for each in found):,} of {drawn}.")
-    if longest := max((each.longest for each in found), key=partial(_length, music=music)):
-        length = phrases.count(_length(longest, music), "event" if music else "character")
+    if longest := max((each.longest for each in found), key=kind.length):
+        length = formatting.count(kind.length(longest), kind.unit)
         parts.append(f"Copied from training: {total_share(found):.1%} of what was drawn.")
-        parts.append(f"The longest stretch is {length}: {phrases.excerpt(longest)}")
+        parts.append(f"The longest stretch is {length}: {formatting.excerpt(longest)}")
     else:
-        shortest = f"{STRETCH_EVENTS} events" if music else f"about {STRETCH_BYTES} bytes"
+        words = formatting.count(STRETCH_WORDS, kind.unit)
+        shortest = words if kind.vocabulary else f"about {STRETCH_BYTES} bytes"
         parts.append(f"Copied from training: 0%, in stretches of {shortest} or more.")
     return " ".join(parts)
 
 
 class TrainingText:
     def __init__(self, corpus: Corpus) -> None:
-        self.tokenizer, self.tokens = corpus.tokenizer, corpus.train
+        self.tokenizer, self.tokens, self.kind = corpus.tokenizer, corpus.train, corpus.kind
         per_byte = self.tokens.text_tokens / self.tokens.text_bytes
-        shortest = STRETCH_EVENTS if self.tokenizer.music else round(STRETCH_BYTES * per_byte)
+        shortest = STRETCH_WORDS if self.kind.vocabulary else round(STRETCH_BYTES * per_byte)
         self.shortest = max(4, shortest)
         self.block = (self.shortest + 1) // 2
 
@@ -81,7 +84,7 @@ class TrainingText:
             samples, rows, hashes, self._exact(samples), strict=True
         ):
             if exact:
-                length = _length(sample.text, self.tokenizer.music)
+                length = self.kind.length(sample.text)
                 found.append(Copied(length, length, sample.prompt + sample.text, exact))
             else:
                 found.append(self._measured(row, [*self._stretches(row, starts, places)], exact))
@@ -93,7 +96,7 @@ class TrainingText:
             is_copied[start:end] = True
         whole, copied = (self.tokenizer.decode(ids.tolist()) for ids in (row, row[is_copied]))
         texts = (self.tokenizer.decode(row[start:end].tolist()) for start, end in {*stretches})
-        length = partial(_length, music=self.tokenizer.music)
+        length = self.kind.length
         longest = max(sorted(texts), key=length, default="")
         return Copied(length(whole), length(copied), longest, exact)
 
@@ -133,7 +136,7 @@ class TrainingText:
                         yield start, end
 
     def _exact(self, samples: Sequence[Sample]) -> Sequence[bool | None]:
-        if not self.tokens.records:
+        if not self.kind.is_records:
             return [None] * len(samples)
         ids, bounds, separator = self.tokens.ids, self.tokens.bounds, self.tokenizer.separator
         texts = [sample.prompt + sample.text for sample in samples]
@@ -147,6 +150,32 @@ class TrainingText:
             spans = zip(edges[hits].tolist(), edges[hits + 1].tolist(), strict=True)
             known |= {ids[start : end + 1].tobytes() for start, end in spans}
         return [row.tobytes() in known for row in rows]
+
+
+def redraw_copies(
+    drawn: Sequence[tuple[Sample, Copied]],
+    model: TextModel,
+    sampling: Sampling,
+    text: TrainingText,
+    seeds: np.random.Generator,
+) -> list[tuple[Sample, Copied]]:
+    """Where no try is new, the least copied one is kept. One `seeds` serves all of a command's
+    batches, so that they do not redraw the same samples."""
+    best, retries = list(drawn), 0 if sampling.is_greedy else NOVEL_TRIES - 1
+    for seed in seeds.integers(2**63, size=retries).tolist():
+        stale = [place for place, (_, copied) in enumerate(best) if not copied.is_new]
+        if not stale:
+            break
+        prompts = [best[place][0].prompt for place in stale]
+        samples = [*model.samples(prompts, sampling.model_copy(update={"seed": seed}))]
+        for place, sample, copied in zip(stale, samples, text.find(samples), strict=True):
+            if _debt(copied) < _debt(best[place][1]):
+                best[place] = sample, copied
+    return best
+
+
+def _debt(copied: Copied) -> tuple[bool, float]:
+    return bool(copied.exact), copied.share
 
 
 class _Sieve:
@@ -163,10 +192,6 @@ class _Sieve:
 
     def drop(self, values: list[int]) -> None:
         self.wanted = np.setdiff1d(self.wanted, np.array(values, np.uint64))
-
-
-def _length(text: str, music: bool) -> int:
-    return len(text.split()) if music else len(text)
 
 
 def _hashed(blocks: Ids) -> Hashes:

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-NOISE = 0.01  # of the held-out loss
-RISES_IN_PROGRESS = 3  # while the rates are high, one or two bad scores mean little
+from tinygen.runs.metrics import NOISE, best_step, is_overfitting
+
 MANY_EPOCHS = 20
 MEMORISED_SHARE = 0.4  # over and above what held-out text shares with the training text
 MORE_TEXT = "More text would help most. Failing that, train afresh with a smaller model.width."
@@ -76,18 +76,17 @@ def _harmed(run: Standing) -> Verdict | None:
 
 
 def _overfitting(run: Standing) -> Verdict | None:
-    if not (scores := run.comparable):
+    if not is_overfitting(scores := run.comparable, run.finished):
         return None
-    best = min(scores, key=scores.__getitem__)
-    latest = [*scores.values()][-(1 if run.finished else RISES_IN_PROGRESS) :]
-    if min(latest) <= (1 + NOISE) * scores[best] or latest[-1] < latest[0]:
-        return None
-    rise = latest[-1] / scores[best] - 1
+    best = best_step(scores)
+    rise = scores[max(scores)] / scores[best] - 1
     reason = f"The held-out loss was lowest at step {best:,}, and has risen {rise:.0%} since."
     if run.epochs > 1:
         advice = f"The best checkpoint is kept, and is the one that samples. {MORE_TEXT}"
         return Verdict("Overfitting", False, reason, advice)
-    advice = "No text has been seen twice, so suspect the rates. If it lasts, lower train.lr."
+    advice = (
+        "No text has been seen twice, so suspect the learning rate. If it lasts, lower train.lr."
+    )
     return Verdict("Getting worse", False, reason, advice)
 
 

@@ -1,27 +1,32 @@
 """The `tinygen` command. Commands import what they need when they run, so help is instant."""
 
+import atexit
 import errno
+import gc
+import re
+import shlex
 import sys
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Annotated
 
 import typer
 
 from tinygen import __version__
-from tinygen.cli import (
-    attention,
-    check,
-    console,
-    evaluate,
-    export,
-    init,
-    process,
-    report,
-    runs,
-    sample,
-    tokenize,
-    train,
-)
-from tinygen.errors import TinygenError, UsageError
+from tinygen.cli import console, inspect, sample, train
+from tinygen.errors import NoSuchModelError, TinygenError, UsageError
+
+TAKE_SETTINGS = ("train", "resume", "tokenize")
+OTHER_NAMES = {
+    "generate": "sample",
+    "predict": "sample",
+    "continue": "resume",
+    "finetune": "train FILE --set model.pretrained=MODEL",
+    "list": "runs",
+    "ls": "runs",
+    "help": "--help",
+    "version": "--version",
+}
 
 
 def _print_version(wanted: bool) -> None:
@@ -57,27 +62,27 @@ def build_app() -> typer.Typer:
     app.command("train")(train.train)
     app.command("sample")(sample.sample)
     app.command("resume")(train.resume)
-    app.command("eval")(evaluate.evaluate)
-    app.command("report")(report.report)
-    app.command("check")(check.check)
-    app.command("attention")(attention.attention)
-    app.command("export")(export.export)
-    app.command("tokenize")(tokenize.tokenize)
-    app.command("init")(init.init)
-    app.command("runs")(runs.runs)
+    app.command("eval")(inspect.evaluate)
+    app.command("report")(inspect.report)
+    app.command("check")(inspect.check)
+    app.command("attention")(inspect.attention)
+    app.command("export")(inspect.export)
+    app.command("tokenize")(train.tokenize)
+    app.command("init")(train.init)
+    app.command("runs")(train.runs)
     return app
 
 
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:  # the process is ours
-        process.calm_the_collector()
+        _calm_the_collector()
     console.set_up()
     typed = sys.argv[1:] if arguments is None else arguments
     try:
         build_app()(arguments, prog_name="tinygen")
     except TinygenError as error:
         console.say(f"Error: {error}")
-        _advise(typed, str(error))
+        _advise(typed, error)
         sys.exit(error.exit_code)
     except OSError as error:
         console.say(f"Error: {_describe(error)}")
@@ -88,10 +93,15 @@ def main(arguments: list[str] | None = None) -> None:
         raise
 
 
-def _advise(arguments: list[str], error: str = "") -> None:
-    from tinygen.cli.advice import advice_on
+def _calm_the_collector() -> None:
+    """Importing torch makes half a million objects that live for ever. Searching them for garbage
+    again and again, and once more at exit, would take a third of a short command's time."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
-    if advice := advice_on(arguments, error):
+
+def _advise(arguments: list[str], error: TinygenError | None = None) -> None:
+    if advice := _advice_on(arguments, error):
         console.say(advice)
 
 
@@ -103,3 +113,48 @@ def _describe(error: OSError) -> str:
             "free some space, then run the command again, with --resume if it was training."
         )
     return f"{where}{error.strerror or error}. Check the path and its permissions."
+
+
+def _advice_on(arguments: Sequence[str], error: TinygenError | None) -> str | None:
+    """What the user probably meant to type. With no `error`, it could not even be parsed."""
+    match arguments:
+        case [command, *_] if command in OTHER_NAMES:
+            return f"Try: tinygen {OTHER_NAMES[command]}"
+        case ["sample" | "attention", *rest] if isinstance(error, NoSuchModelError | None):
+            if _has_loose_words(rest):
+                return 'If the prompt has several words, put it in quotes: --prompt "this is a"'
+        case ["train", "--resume"]:
+            return "Name the config, or to go on with the newest run: tinygen resume"
+        case ["train", "--config" | "-c" | "--data", path, *_]:
+            return f"A config or a corpus needs no flag: tinygen train {shlex.quote(path)}"
+        case [command, *rest] if command in TAKE_SETTINGS:
+            key = _stray_setting(rest) or _key_to_explain(rest, error)
+            return key and f"To change a setting, add --set {key}=VALUE"
+    return None
+
+
+def _has_loose_words(arguments: list[str]) -> bool:
+    """Whether a one-word prompt is followed by another word."""
+    return any(
+        flag == "--prompt" and " " not in prompt and not (word.startswith("-") or "/" in word)
+        for flag, prompt, word in zip(arguments, arguments[1:], arguments[2:], strict=False)
+    )
+
+
+def _stray_setting(arguments: list[str]) -> str | None:
+    """One that was written as `--steps 100`, or as `train.steps=100` with no flag."""
+    from tinygen.config.load import key_called
+
+    for before, word in pairwise(["", *arguments]):
+        named = re.fullmatch(r"--([\w.-]+)(?:=.*)?|([\w.]+)=.*", word)
+        if before != "--set" and named and (key := key_called(named[1] or named[2])):
+            return key
+    return None
+
+
+def _key_to_explain(arguments: list[str], error: TinygenError | None) -> str | None:
+    """Someone with no config, who has not yet used --set, would not know how to follow advice."""
+    from tinygen.config.load import is_config_file
+
+    knows_how = any(is_config_file(word) or word.startswith("--set") for word in arguments)
+    return error.key if error and not knows_how else None

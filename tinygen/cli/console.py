@@ -8,14 +8,16 @@ import re
 import shutil
 import sys
 import textwrap
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, TextIO, cast
 
 from tqdm import tqdm
 
-from tinygen.phrases import inert
+from tinygen.formatting import printable
 
 TO_COPY = re.compile(r"`[^`\n]*`|--set \S+|(?<=: )(?:tinygen|pip) .*")
+UNLIMITED = 1_000_000
 
 
 def set_up() -> None:
@@ -29,10 +31,10 @@ def set_up() -> None:
             cast(io.TextIOWrapper, stream).reconfigure(encoding="utf-8", errors="backslashreplace")
     logger = logging.getLogger("tinygen")
     logger.handlers = [_Notices()]
-    logger.setLevel(logging.INFO if is_leader() else logging.ERROR)
+    logger.setLevel(logging.INFO if is_rank_zero() else logging.ERROR)
 
 
-def is_leader() -> bool:
+def is_rank_zero() -> bool:
     """Of the processes that torchrun starts, only the first speaks."""
     return "LOCAL_RANK" not in os.environ or os.environ.get("RANK") == "0"
 
@@ -40,12 +42,12 @@ def is_leader() -> bool:
 def say(message: str = "") -> None:
     """On stderr, above any progress bar. Nor may a closed terminal end a run."""
     with suppress(OSError):
-        tqdm.write(wrapped(inert(message), width_of(sys.stderr)), file=sys.stderr)
+        tqdm.write(wrapped(printable(message), width_of(sys.stderr)), file=sys.stderr)
 
 
 def write(text: str) -> None:
     """On stdout: exactly as it is into a pipe or a file, and made harmless on a terminal."""
-    sys.stdout.write(inert(text) if sys.stdout.isatty() else text)
+    sys.stdout.write(printable(text) if sys.stdout.isatty() else text)
     sys.stdout.flush()
 
 
@@ -78,3 +80,21 @@ def labelled(label: str, text: str) -> str:
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage())
+
+
+def table(
+    rows: Sequence[Sequence[str]], align: str = "", gap: int = 2, width: int | None = None
+) -> str:
+    """`align` has a > for each column that is set to the right. Cells wrap to fit `width`."""
+    from rich.console import Console  # it measures any script, but is slow to import
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    sides = align.ljust(len(rows[0]))
+    columns = (Column(justify="right" if s == ">" else "left", overflow="fold") for s in sides)
+    grid = Table.grid(*columns, padding=(0, gap, 0, 0))
+    for row in rows:
+        grid.add_row(*map(Text, row))  # as Text, a cell is never read as markup
+    page = io.StringIO()
+    Console(file=page, width=width or UNLIMITED, color_system=None).print(grid)
+    return "".join(line.rstrip() + "\n" for line in page.getvalue().splitlines())

@@ -1,20 +1,26 @@
-"""Shows preparation and training: bars on a terminal, plain lines into a pipe."""
+"""Shows corpora, plans, progress and scores: bars on a terminal, plain lines into a pipe."""
 
 import statistics
 import sys
 import time
 from collections import deque
-from typing import Any, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 from tqdm import tqdm
 
-from tinygen import phrases
+from tinygen import formatting
 from tinygen.cli import console
-from tinygen.cli.descriptions import describe_plan, describe_validation
-from tinygen.planning.plan import SIDE_JOB_SHARE, Plan
-from tinygen.storage.metrics import Row
-from tinygen.storage.run import Run
-from tinygen.training.watcher import Watcher
+from tinygen.config.load import is_local
+from tinygen.data.corpus import Corpus
+from tinygen.data.kinds import MUSIC
+from tinygen.runs.checkpoint import Manifest
+from tinygen.runs.metrics import HARMLESS_EPOCHS, SIDE_JOB_SHARE, StepMetrics
+from tinygen.runs.run import Run
+from tinygen.training.callbacks import Callbacks
+
+if TYPE_CHECKING:
+    from tinygen.model.decoder import ModelSpec
 
 SECONDS_BETWEEN_LINES = 10
 STEPS_BEFORE_ESTIMATE = 5
@@ -26,9 +32,10 @@ class Display:
         self.is_terminal = sys.stderr.isatty()
         self.bar: tqdm[Any] | None = None
         self.task = ""
-        self.recent: deque[Row] = deque(maxlen=20)
+        self.recent: deque[StepMetrics] = deque(maxlen=20)
         self.last_line_at = time.monotonic()
-        self.watcher = Watcher(self.progress, self.planned, self.stepped)
+        self.run: Run | None = None  # once training has started
+        self.callbacks = Callbacks(self.on_progress, self.on_start, self.on_step)
 
     def __enter__(self) -> Self:
         return self
@@ -36,7 +43,7 @@ class Display:
     def __exit__(self, *exception: object) -> None:
         self._close_bar()
 
-    def progress(self, task: str, done: int, total: int | None) -> None:
+    def on_progress(self, task: str, done: int, total: int | None) -> None:
         if self.is_terminal:
             if task != self.task or self.bar is None:
                 self._close_bar()
@@ -44,13 +51,13 @@ class Display:
                 self.bar = tqdm(desc=task, total=total, unit="B", unit_scale=True, leave=False)
             self.bar.update(done - self.bar.n)
         elif self._line_is_due():
-            of = f" of {phrases.size(total)}" if total else ""
-            console.say(f"{task}: {phrases.size(done)}{of}")
+            of = f" of {formatting.size(total)}" if total else ""
+            console.say(f"{task}: {formatting.size(done)}{of}")
 
-    def planned(self, plan: Plan, run: Run, processes: int) -> None:
+    def on_start(self, run: Run, spec: "ModelSpec") -> None:
         self._close_bar()
-        self.run, self.steps = run, plan.recipe.steps
-        console.say(describe_plan(plan, run, processes))
+        self.run, self.steps = run, run.config.train.steps
+        console.say(_describe_plan(run, spec))
         if self.is_terminal:
             # Short of the full width, or an echoed ^C would wrap and strand the bar.
             layout = "{percentage:3.0f}% |{bar:16}| {n}/{total}  {desc}"
@@ -62,10 +69,10 @@ class Display:
                 leave=False,
             )
 
-    def stepped(self, row: Row) -> None:
+    def on_step(self, row: StepMetrics) -> None:
         self.recent.append(row)
         seconds = statistics.median(row.seconds for row in self.recent)
-        left = phrases.duration((self.steps - row.step) * seconds * (1 + SIDE_JOB_SHARE))
+        left = formatting.duration((self.steps - row.step) * seconds * (1 + SIDE_JOB_SHARE))
         loss = statistics.fmean(row.loss for row in self.recent)
         status = f"loss {loss:.3f}  {row.tokens / seconds:,.0f} tokens/s  {left} left"
         step = f"step {row.step:>{len(str(self.steps))}}/{self.steps}"
@@ -75,7 +82,7 @@ class Display:
         if self.bar is not None:
             self.bar.set_description_str(status, refresh=False)
             self.bar.update()
-        if row.val_loss is not None:
+        if self.run and row.val_loss is not None:
             shown = f"loss {loss:.3f}" if self.bar is not None else status
             console.say(f"{step}  {shown}  validation {describe_validation(row, self.run)}")
             self.last_line_at = time.monotonic()
@@ -95,3 +102,96 @@ class Display:
         if self.bar is not None:
             self.bar.close()
             self.bar = None
+
+
+def describe_corpus(corpus: Corpus) -> list[str]:
+    summary = corpus.summary
+    if corpus.kind is MUSIC:
+        in_val = corpus.val.documents if corpus.val else 0
+        copies = corpus.train.documents + in_val - summary.documents
+        pieces = f"{formatting.count(summary.documents, 'piece')}, {in_val or 'none'} held out"
+        pieces += f", and {copies:,} transposed copies" if copies > 0 else ""
+        return [
+            console.labelled("Corpus", pieces),
+            console.labelled("Events", f"{corpus.text_tokens:,}"),
+        ]
+    documents = formatting.count(summary.documents, corpus.kind.document)
+    held_out = formatting.size(summary.val_bytes) if summary.val_bytes else "nothing"
+    return [
+        console.labelled(
+            "Corpus", f"{formatting.size(corpus.text_bytes)} in {documents}, {held_out} held out"
+        ),
+        console.labelled(
+            "Tokens",
+            f"{corpus.text_tokens:,} from a vocabulary of {corpus.tokenizer.vocab_size:,}, "
+            f"{corpus.text_bytes / corpus.text_tokens:.2f} bytes per token",
+        ),
+    ]
+
+
+def _describe_plan(run: Run, spec: "ModelSpec") -> str:
+    train, seq_len = (config := run.config).train, config.model.seq_len
+    resuming = f", resuming from step {run.step:,}" if run.step else ""
+    layers, heads = formatting.count(spec.layers, "layer"), formatting.count(spec.heads, "head")
+    model = f"{spec.parameters:,} parameters: {spec.arch}, {layers}, {heads}, width {spec.width}"
+    steps = f"{formatting.count(train.steps, 'step')} of {train.batch_size} x {seq_len} tokens"
+    epochs = f"{run.epochs:,.1f}" if run.epochs >= 1 else f"{run.epochs:.2g}"
+    how = f"{train.optimizer}, {train.device}, {train.precision}"
+    if (processes := run.info.processes) > 1:
+        how += f", {processes} processes"
+    lines = [
+        console.labelled("Run", formatting.path(run.path) + resuming),
+        *describe_corpus(run.corpus),
+        console.labelled("Model", model),
+        *_describe_start(run),
+        console.labelled("Training", f"{steps}, {epochs} epochs ({how})"),
+    ]
+    has_budget = run.asked.keys() & {"train.steps", "train.minutes"}
+    if (minutes := _deserved_minutes(run)) and not (run.step or has_budget):
+        advice = f"This corpus deserves a longer run: try --set train.minutes={minutes}"
+        lines.append(console.labelled("", advice))
+    return "\n".join(lines)
+
+
+def _deserved_minutes(run: Run) -> int | None:
+
+    if run.epochs < 1:
+        return 30
+    return 10 if run.epochs < HARMLESS_EPOCHS and not run.config.model.pretrained else None
+
+
+def _describe_start(run: Run) -> list[str]:
+    if not (name := run.config.model.pretrained):
+        return []
+    before = run.pretrained_scores
+    scored = f", which scores {describe_validation(before, run)}" if before else ""
+    return [
+        console.labelled(
+            "Pretrained", (formatting.path(Path(name)) if is_local(name) else name) + scored
+        )
+    ]
+
+
+def describe_validation(scores: StepMetrics | Manifest, run: Run) -> str:
+    if run.config.data.format == "midi":
+        return f"loss {scores.val_loss:.3f} per event"
+    if scores.val_bits_per_byte is not None:
+        return f"{scores.val_bits_per_byte:.3f} bits per byte"
+    unknown = scores.val_unknown_rate
+    return f"loss {scores.val_loss:.3f}" + ("" if unknown is None else f", {unknown:.1%} unknown")
+
+
+def run_as_json(run: Run) -> dict[str, Any]:
+    best, latest, scores = run.best, run.latest, run.best_scores
+    before = run.pretrained_scores
+    return {
+        "run": str(run.path),
+        "step": run.step,
+        "steps": run.config.train.steps,
+        "best": best and str(best),
+        "latest": latest and str(latest),
+        "val_loss": scores and scores.val_loss,
+        "val_bits_per_byte": scores and scores.val_bits_per_byte,
+        "val_unknown_rate": scores and scores.val_unknown_rate,
+        "pretrained_val_bits_per_byte": before and before.val_bits_per_byte,
+    }

@@ -1,16 +1,19 @@
-"""`tinygen sample`."""
+"""`tinygen sample`, and where its prompts come from."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tinygen import files
+from tinygen import files, formatting
 from tinygen.cli import console, options
-from tinygen.cli.sample_input import read_prompt, typed_prompts
-from tinygen.errors import UsageError
+from tinygen.errors import UnusableFileError, UsageError
 
 MAX_COUNT = 1_000_000
+MAX_PROMPT_CHARS = 10_000_000
 
 
 def sample(
@@ -72,9 +75,9 @@ def sample(
       tinygen sample checkpoints/my-midi --prompt-file opening.mid --out tune.mid
     """
     from tinygen import api
-    from tinygen.cli.sample_music import advise_on, is_music_file, read_opening
-    from tinygen.config.loading import load_sampling
-    from tinygen.corpus.file_types import format_of
+    from tinygen.config.load import load_sampling
+    from tinygen.data.kinds import MUSIC
+    from tinygen.data.readers import format_of
 
     flags = {
         "max_tokens": max_tokens,
@@ -89,6 +92,9 @@ def sample(
     sampling = load_sampling({k: v for k, v in flags.items() if v is not None}, as_flags=True)
     if interactive and (out or prompt_file == "-"):
         raise UsageError("--interactive uses the terminal, so leave out --out and --prompt-file -.")
+
+    from tinygen.cli.sample_output import Output, advise_on, is_music_file
+
     as_music = out is not None and is_music_file(out)
     is_numbered = as_music and count * max(1, len(prompt or ()) + bool(prompt_file)) > 1
     if out and not is_numbered:
@@ -96,12 +102,12 @@ def sample(
     is_opening = prompt_file is not None and format_of(Path(prompt_file)) == "midi"
     from_file = None
     if prompt_file is not None:
-        from_file = read_opening(Path(prompt_file)) if is_opening else read_prompt(prompt_file)
+        from_file = _read_opening(Path(prompt_file)) if is_opening else _read_prompt(prompt_file)
 
     text_model, training_text = api.load_with_text(model, options.chosen(device))
     if novel and not training_text:
         raise UsageError("--novel needs the training text, from a run's tokens/. Name a whole run.")
-    if text_model.tokenizer.music:
+    if text_model.kind is MUSIC:
         advise_on(out, as_json)
     elif as_music or is_opening:
         raise UsageError(
@@ -110,15 +116,58 @@ def sample(
         )
     prompts = list(prompt or ())
     if from_file is not None:  # editors end a file with a newline, which is no part of a record
-        prompts.append(from_file.removesuffix("\n") if text_model.tokenizer.records else from_file)
-
-    from tinygen.cli.sample_output import Output
+        prompts.append(from_file.removesuffix("\n") if text_model.kind.is_records else from_file)
 
     output = Output(text_model, training_text, sampling, novel, as_json, out)
     if prompts or not interactive:
         output.show([text for text in prompts or [""] for _ in range(count)])
-    for line in typed_prompts() if interactive else ():
+    for line in _typed_prompts() if interactive else ():
         try:
             output.show([line] * count)
         except UsageError as error:  # a bad prompt should not cost the loaded model
             console.say(f"Error: {error}")
+
+
+def _read_prompt(name: str) -> str:
+    """A file, or - for standard input."""
+    try:
+        source = sys.stdin.fileno() if name == "-" else name
+        with open(source, encoding="utf-8-sig", closefd=name != "-") as file:
+            text = file.read(MAX_PROMPT_CHARS + 1)
+    except UnicodeError:
+        raise UsageError(f"--prompt-file {name} is not UTF-8 text. Save it as UTF-8.") from None
+    if len(text) > MAX_PROMPT_CHARS:
+        raise UsageError(
+            f"--prompt-file {name} is over {MAX_PROMPT_CHARS:,} characters. Give its end."
+        )
+    return text
+
+
+def _typed_prompts() -> Iterator[str]:
+    """One a line, until Ctrl-D."""
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        yield from (line.rstrip("\r\n") for line in sys.stdin)
+        return
+    with suppress(ImportError):  # Windows has line editing without it
+        import readline  # noqa: F401
+    console.say("Type a prompt, or Ctrl-D to leave.")
+    try:
+        while True:
+            yield input("prompt> ")
+    except EOFError:
+        pass
+    finally:  # after Ctrl-C too, the shell's prompt gets a line of its own
+        console.say()
+
+
+def _read_opening(path: Path) -> str:
+    from tinygen.music.events import to_events
+    from tinygen.music.midi import read_piece
+
+    try:
+        piece = read_piece(path)
+    except UnusableFileError as error:
+        raise UsageError(f"{error}. Give another --prompt-file.") from None
+    if piece.drum_tracks:
+        console.say(f"Left out {formatting.count(piece.drum_tracks, 'drum track')}.")
+    return to_events(piece.notes)

@@ -1,19 +1,57 @@
-"""`tinygen train` and `tinygen resume`."""
+"""The commands that make and list runs: `train`, `resume`, `tokenize`, `init` and `runs`."""
 
+import ctypes
+import platform
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tinygen import phrases
-from tinygen.cli import console, options, process
+from tinygen import files, formatting
+from tinygen.cli import console, options
+from tinygen.errors import TinygenError, UsageError
 
 if TYPE_CHECKING:
-    from tinygen.storage.run import Run
-    from tinygen.training.watcher import Watcher
+    from tinygen.data.corpus import Corpus
+    from tinygen.runs.run import Run
+    from tinygen.training.callbacks import Callbacks
 
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
 MANY_UNKNOWN = 0.2  # of the held-out tokens
+EXAMPLE_TOKENS = 24
+CONFIG = Path("config.yaml")
+TEMPLATE = """\
+# Train with `tinygen train config.yaml`. Only data.source is needed:
+# `auto` values are chosen to suit the corpus.
+data:
+  # A file, folder, glob or URL, or a list of them. Relative to this file.
+  {source}
+  format: auto      # by extension; or text, csv, jsonl, lines (a record each)
+  field: text       # for csv and jsonl: the column or key that holds the text
+tokenizer:
+  kind: auto        # bpe; or char, word
+model:
+  heads: auto       # 4; it must divide the width
+  seq_len: auto     # how many tokens the model sees at once
+  layers: auto
+  width: auto
+train:
+  steps: auto       # or replace this line with, say, `minutes: 10`
+"""
+MUSIC_TEMPLATE = """\
+# Train with `tinygen train config.yaml`. `auto` values are chosen to suit the
+# corpus. Then `tinygen sample --out tune.mid` writes a piece.
+data:
+  # A folder or glob of MIDI files, or a list of them. Relative to this file.
+  {source}
+  transpose: 0      # also train on copies up to this many semitones away
+model:
+  heads: auto       # 8 for music
+  seq_len: auto     # how many events the model sees at once
+train:
+  steps: auto       # or replace this line with, say, `minutes: 10`
+"""
 
 
 def train(
@@ -38,12 +76,12 @@ def train(
       tinygen train config.yaml --resume
     """
     from tinygen import api
-    from tinygen.config.loading import parse_assignments
+    from tinygen.config.load import parse_assignments
 
     overrides = parse_assignments(assignments or ())
     _show(
-        lambda watcher: api.train(
-            sources, overrides, out=out, resume=resume, stop_at=stop_at, watcher=watcher
+        lambda callbacks: api.train(
+            sources, overrides, out=out, resume=resume, stop_at=stop_at, callbacks=callbacks
         ),
         as_json,
     )
@@ -70,54 +108,191 @@ def resume(
       tinygen resume checkpoints/book --set train.steps=2000
     """
     from tinygen import api
-    from tinygen.config.loading import parse_assignments
+    from tinygen.config.load import parse_assignments
 
     overrides = parse_assignments(assignments or ())
-    _show(lambda watcher: api.resume(run, overrides, stop_at=stop_at, watcher=watcher), as_json)
+    _show(
+        lambda callbacks: api.resume(run, overrides, stop_at=stop_at, callbacks=callbacks), as_json
+    )
 
 
-def _show(training: Callable[["Watcher"], "Run"], as_json: bool) -> None:
-    from tinygen.cli.display import Display
-    from tinygen.training.signals import Interrupted
+def tokenize(
+    sources: options.ConfigOrCorpus,
+    assignments: options.Set = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save the tokenizer, for tokenizer.path.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Run the tokenizer step alone, and show what it made.
 
-    process.reuse_freed_memory()
+    \b
+    Example:
+      tinygen tokenize book.txt --set tokenizer.vocab_size=2000 --out tokenizer.json
+    """
+    from tinygen import api
+    from tinygen.cli.display import Display, describe_corpus
+    from tinygen.config.load import parse_assignments
+
+    if out:
+        files.refuse_existing(out)
+    with Display() as display:
+        corpus = api.tokenize(sources, parse_assignments(assignments or ()), display.on_progress)
+    if out:
+        files.write_text(out, corpus.tokenizer.to_json())
+        console.say(f"Wrote {out}. To use it, set tokenizer.path.")
+
+    if as_json:
+        console.write_json(
+            {
+                "documents": corpus.summary.documents,
+                "bytes": corpus.text_bytes,
+                "val_bytes": corpus.summary.val_bytes,
+                "tokens": corpus.text_tokens,
+                "vocab_size": corpus.tokenizer.vocab_size,
+                "bytes_per_token": corpus.text_bytes / corpus.text_tokens,
+                "fingerprint": corpus.summary.fingerprint,
+                "example": _example(corpus),
+            }
+        )
+    else:
+        example = formatting.printable("|".join(_example(corpus))).replace("\n", "\\n")
+        lines = [*describe_corpus(corpus), console.labelled("Example", example)]
+        console.write("\n".join(lines) + "\n")
+
+
+def init(
+    corpus: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="CORPUS",
+            help="A file, folder, glob or URL. Default: the built-in Python reference.",
+            show_default=False,
+        ),
+    ] = None,
+) -> None:
+    """Write a short, commented config.yaml.
+
+    \b
+    Example:
+      tinygen init book.txt
+    """
+    import yaml
+
+    from tinygen.data.corpus import peek
+    from tinygen.data.download import PYTHON_REFERENCE
+    from tinygen.data.kinds import MUSIC
+
+    if CONFIG.exists():
+        raise UsageError(f"{CONFIG} already exists. Edit it, or rename it first.")
+    source, music = corpus or PYTHON_REFERENCE, False
     try:
-        with Display() as display:
-            run = training(display.watcher)
+        music = peek(source) is MUSIC
+    except (TinygenError, OSError) as problem:  # the corpus may be still to come
+        console.say(f"Put this right before training: {problem}")
+    line = yaml.safe_dump({"source": source}, allow_unicode=True, width=10_000).strip()
+    files.write_text(CONFIG, (MUSIC_TEMPLATE if music else TEMPLATE).format(source=line))
+    console.write(f"Wrote {CONFIG}. To train: tinygen train {CONFIG}\n")
+
+
+def runs(as_json: options.Json = False) -> None:
+    """List the runs under checkpoints/, newest first.
+
+    \b
+    Example:
+      tinygen runs --json
+    """
+    from tinygen.cli.display import describe_validation, run_as_json
+    from tinygen.runs.find import list_runs
+    from tinygen.runs.run import RUNS_FOLDER
+
+    found = list_runs()
+    if as_json:
+        console.write_json([run_as_json(run) for run in found])
+        return
+    if not found:
+        console.say(f"There are no runs in {RUNS_FOLDER}/. Start one with `tinygen train FILE`.")
+        return
+    rows = [("run", "step", "state", "best", "last started")]
+    for run in found:
+        best = run.best_scores
+        rows.append(
+            (
+                str(run.path),
+                f"{run.step}/{run.config.train.steps}",
+                "finished" if run.finished else "unfinished",
+                describe_validation(best, run) if best and best.val_loss is not None else "-",
+                f"{run.info.last_started.astimezone():%Y-%m-%d %H:%M}",
+            )
+        )
+    console.write(console.table(rows))
+
+
+def _show(training: Callable[["Callbacks"], "Run"], as_json: bool) -> None:
+    from tinygen.cli.display import Display
+    from tinygen.training.callbacks import Interrupted
+
+    _reuse_freed_memory()
+    display = Display()
+    try:
+        with display:
+            run = training(display.callbacks)
     except Interrupted as interruption:
         _report(interruption.run, as_json)
         raise typer.Exit(128 + interruption.signal_number) from None
     except KeyboardInterrupt:
-        console.say("Stopped. Whatever was saved stands: `tinygen resume` goes on from there.")
+        if display.run:
+            command = f"tinygen resume {formatting.argument(display.run.path)}"
+            console.say(f"Stopped. Your checkpoints are safe. To continue: {command}")
+        else:
+            console.say("Stopped before training began. Nothing was started.")
         raise typer.Exit(130) from None
     _report(run, as_json)
 
 
 def _report(run: "Run", as_json: bool) -> None:
-    from tinygen.cli.descriptions import describe_validation, run_as_json
+    from tinygen.cli.display import describe_validation, run_as_json
 
-    if not console.is_leader():
+    if not console.is_rank_zero():
         return
-    path, best = phrases.argument(run.path), run.best_scores
-    tokenizer = run.corpus.tokenizer
-    kind = "pieces" if tokenizer.music else "text"
+    path, best = formatting.argument(run.path), run.best_scores
+    held_out = "pieces" if run.corpus.kind.vocabulary else "text"
     if not run.finished:
         console.say(f"Saved at step {run.step:,}. To continue: tinygen resume {path}")
     if as_json:
         console.write_json(run_as_json(run))
         return
-    if best and best.step and best.val_loss is not None:
+    if best and not best.step and run.step:
         console.write(
-            f"Best: {describe_validation(best, run)} on held-out {kind}, at step {best.step:,}.\n"
+            f"Best: {describe_validation(best, run)}, before fine-tuning, which has only "
+            "made it worse. That is the model that samples. Try a lower train.lr.\n"
         )
+    elif best and best.step and best.val_loss is not None:
+        score = describe_validation(best, run)
+        console.write(f"Best: {score} on held-out {held_out}, at step {best.step:,}.\n")
         if (before := run.pretrained_scores) and before.val_loss:
             gain = 1 - best.val_loss / before.val_loss
-            verdict = f"{gain:.1%} lower" if gain > 0 else "no better: try a lower train.lr"
+            verdict = f"{gain:.1%} lower"
             if (before.val_unknown_rate or 0) > MANY_UNKNOWN:  # predicting those is easy, and idle
                 verdict = "no measure, as it lacks so many of the words: train a fresh model"
             console.write(
                 f"Against {describe_validation(before, run)} before, that is {verdict}.\n"
             )
-    flags = "--count 10" if tokenizer.records else '--prompt "this is a"'
-    flags = "--out tune.mid" if tokenizer.music else flags
-    console.write(f"To sample: tinygen sample {path} {flags}\n")
+    console.write(f"To sample: tinygen sample {path} {run.corpus.kind.sample_flags}\n")
+
+
+def _example(corpus: "Corpus") -> list[str]:
+    """The first tokens as text. A token that ends inside a character shows as empty."""
+    from tinygen.data.tokenizer import TextStream
+
+    stream = TextStream(corpus.tokenizer)
+    return [stream.add(token) for token in corpus.train.document(0)[:EXAMPLE_TOKENS].tolist()]
+
+
+def _reuse_freed_memory() -> None:
+    """glibc hands each large tensor back to the system, which wipes it before the next step can
+    have it again. With GPT-2's vocabulary, that is up to half of a step."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_MAX, 0)
+        mallopt(M_TRIM_THRESHOLD, -1)

@@ -1,4 +1,4 @@
-"""Every setting, with its type, limits and default. `auto` is held as None until sizing.
+"""Every setting: its type, limits and default, and what may happen to it when a run resumes.
 
 The manual's table of keys is made from this file, by `make docs`.
 """
@@ -6,6 +6,10 @@ The manual's table of keys is made from this file, by `make docs`.
 import codecs
 import io
 import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
@@ -14,9 +18,46 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     field_validator,
 )
+from pydantic.fields import FieldInfo
+
+# A key of type Auto[T] holds this until `training.auto.resolve` has chosen its value. Nearly all
+# code reads a resolved config, so to a type checker, the key is a plain T.
+AUTO: Any = "auto"
+
+BYTE_LEVEL_VOCAB_SIZE = 257  # every byte, and the document separator
+DEFAULT_FIELD = "text"
+DEFAULT_HEADS = 4
+MAX_LAYERS = 1000
+MAX_SEQ_LEN = 32_768
+
+
+class Trait(Enum):
+    """What a key declares about itself. With none of the first three, it is fixed for a run."""
+
+    CHANGEABLE = auto()  # It may be given a new value when the run resumes.
+    REFITTED = auto()  # The same, and if left on auto, it is chosen again to extend a run.
+    PER_MACHINE = auto()  # The same, and if left on auto, it is chosen again at every start.
+    PATH = auto()  # It is relative to where it was written, and follows its file if that moves.
+
+
+CHANGEABLE, REFITTED, PER_MACHINE, PATH = Trait
+
+
+@dataclass(frozen=True)
+class Since:
+    """The key came with this format version. Older runs trained as if it had had `before`.
+
+    A key needs this only if `before` is not its default.
+    """
+
+    version: int
+    before: Any
 
 
 def _number(value: Any) -> Any:
@@ -27,8 +68,8 @@ def _number(value: Any) -> Any:
     return value
 
 
-def _auto_as_none(value: Any) -> Any:
-    return None if value == "auto" else value
+def _or_auto(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    return AUTO if value in (None, AUTO) else validate(value)
 
 
 def _as_tuple(value: Any) -> Any:
@@ -42,14 +83,15 @@ def _encodable(text: str) -> str:
 
 
 T = TypeVar("T")
-AUTO = BeforeValidator(_auto_as_none)
-Auto = Annotated[T | None, AUTO]
+Auto = Annotated[T, WrapValidator(_or_auto), PlainSerializer(lambda value: value)]
 Whole = Annotated[int, BeforeValidator(_number)]
 Real = Annotated[float, BeforeValidator(_number)]
 Count = Annotated[Whole, Field(ge=1, le=10**9)]
 Seed = Annotated[Whole, Field(ge=0, le=2**63 - 1)]
 Text = Annotated[str, Field(min_length=1), AfterValidator(_encodable)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_tuple)]
+Steps = Annotated[Whole, Field(ge=0, le=10**9)]
+LearningRate = Annotated[Real, Field(gt=0, le=1e6)]
 
 Arch = Literal["modern", "gpt2"]
 Device = Literal["cpu", "cuda", "mps"]
@@ -58,12 +100,7 @@ FloatType = Literal["f32", "f16"]
 Format = Literal["text", "lines", "csv", "jsonl", "midi"]
 OptimizerName = Literal["muon", "adamw"]
 Precision = Literal["fp32", "bf16", "fp16"]
-
-SECTIONS = ("data", "tokenizer", "model", "train")
-BYTE_LEVEL_VOCAB_SIZE = 257  # every byte, and the document separator
-DEFAULT_FIELD = "text"
-MAX_LAYERS = 1000
-MAX_SEQ_LEN = 32_768
+TokenizerKind = Literal["bpe", "char", "word"]
 
 
 class Section(BaseModel):
@@ -71,15 +108,15 @@ class Section(BaseModel):
 
 
 class DataConfig(Section):
-    source: Annotated[Texts, Field(min_length=1)]
+    source: Annotated[Texts, Field(min_length=1), PATH]
     """A file, folder, glob or URL."""
     sha256: str | None = None
     """The checksum that a single file or URL must have."""
-    val_source: Texts = ()
+    val_source: Annotated[Texts, PATH] = ()
     """Validation text, instead of a share of the source."""
     val_fraction: Annotated[Real, Field(ge=0, le=0.5)] = 0.1
     """The share of the source that is held out. 0 turns validation off."""
-    format: Auto[Format] = None
+    format: Auto[Format] = AUTO
     """`auto` goes by the extension."""
     field: Text = DEFAULT_FIELD
     """The CSV column or JSON key that holds the text."""
@@ -107,48 +144,49 @@ class DataConfig(Section):
 
 
 class TokenizerConfig(Section):
-    kind: Literal["bpe", "char", "word"] = "bpe"
-    """Byte-level BPE, single characters, or whole words."""
-    path: Text | None = None
+    kind: Auto[TokenizerKind] = AUTO
+    """Byte-level BPE, single characters, or whole words. `auto` is `bpe`."""
+    path: Annotated[Text | None, PATH] = None
     """A ready `tokenizer.json`, instead of `kind` and `vocab_size`."""
-    vocab_size: Auto[Annotated[Whole, Field(ge=3, le=1_000_000)]] = None
+    vocab_size: Auto[Annotated[Whole, Field(ge=3, le=1_000_000)]] = AUTO
     """An upper limit: the model is sized from what the corpus yields."""
 
     @field_validator("vocab_size")
     @classmethod
-    def _holds_every_byte(cls, size: int | None, info: ValidationInfo) -> int | None:
-        is_byte_level = info.data.get("kind") in ("bpe", "char") and not info.data.get("path")
-        if size and size < BYTE_LEVEL_VOCAB_SIZE and is_byte_level:
+    def _holds_every_byte(cls, size: int, info: ValidationInfo) -> int:
+        is_byte_level = info.data.get("kind", "word") != "word" and not info.data.get("path")
+        if is_byte_level and size != AUTO and size < BYTE_LEVEL_VOCAB_SIZE:
             raise ValueError(f"{size} cannot hold every byte; use {BYTE_LEVEL_VOCAB_SIZE} or more")
         return size
 
 
 class ModelConfig(Section):
-    pretrained: Text | None = None
+    pretrained: Annotated[Text | None, PATH] = None
     """A model to fine-tune: a run, a checkpoint, a folder or `hf:OWNER/NAME`."""
-    arch: Arch = "modern"
-    """`modern` has RMSNorm, rotary positions, QK-norm and SwiGLU."""
-    heads: Annotated[Whole, Field(ge=1, le=256)] = 4
-    """8 by default for MIDI. They must divide the width, for `modern` into even sizes."""
-    copy_heads: Auto[Annotated[Whole, Field(ge=0, le=256)]] = None
+    arch: Auto[Arch] = AUTO
+    """`auto` is `modern`, which has RMSNorm, rotary positions, QK-norm and SwiGLU."""
+    heads: Auto[Annotated[Whole, Field(ge=1, le=256)]] = AUTO
+    """`auto` is 4, or 8 for MIDI. They must divide the width, for `modern` into even sizes."""
+    copy_heads: Annotated[Auto[Annotated[Whole, Field(ge=0, le=256)]], Since(2, before=0)] = AUTO
     """How many heads of the second layer are wired to copy from the context."""
-    seq_len: Auto[Annotated[Whole, Field(ge=2, le=MAX_SEQ_LEN)]] = None
+    seq_len: Auto[Annotated[Whole, Field(ge=2, le=MAX_SEQ_LEN)]] = AUTO
     """How many tokens the model sees at once."""
-    layers: Auto[Annotated[Whole, Field(ge=1, le=MAX_LAYERS)]] = None
+    layers: Auto[Annotated[Whole, Field(ge=1, le=MAX_LAYERS)]] = AUTO
     """How many blocks of attention and MLP."""
-    width: Auto[Annotated[Whole, Field(ge=2, le=65_536)]] = None
+    width: Auto[Annotated[Whole, Field(ge=2, le=65_536)]] = AUTO
     """Channels for each token."""
-    dropout: Auto[Annotated[Real, Field(ge=0, lt=1)]] = None
+    dropout: Annotated[Auto[Annotated[Real, Field(ge=0, lt=1)]], REFITTED] = AUTO
     """On the embeddings and on each block's two outputs."""
 
     @field_validator("width")
     @classmethod
-    def _divides_into_heads(cls, width: int | None, info: ValidationInfo) -> int | None:
+    def _divides_into_heads(cls, width: int, info: ValidationInfo) -> int:
         heads = info.data.get("heads")
-        if width is None or heads is None or info.data.get("pretrained"):
+        if width == AUTO or heads is None or info.data.get("pretrained"):
             return width
+        heads = DEFAULT_HEADS if heads == AUTO else heads
         # Rotary positions turn a head's channels in pairs.
-        unit = 2 * heads if info.data.get("arch") == "modern" else heads
+        unit = heads if info.data.get("arch") == "gpt2" else 2 * heads
         if width % unit:
             kind = "equal" if width % heads else "even"
             raise ValueError(
@@ -159,43 +197,46 @@ class ModelConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: Auto[Count] = None
+    steps: Annotated[Auto[Count], CHANGEABLE] = AUTO
     """How many updates."""
-    minutes: Annotated[Real, Field(gt=0, le=1e6)] | None = None
-    """Instead of steps. It sizes the model, and a few timed steps turn it into `steps`."""
-    batch_size: Auto[Annotated[Whole, Field(ge=1, le=1_000_000)]] = None
+    minutes: Annotated[Annotated[Real, Field(gt=0, le=1e6)] | None, CHANGEABLE] = None
+    """Instead of steps: train this long, or on resume, this much longer. It sizes a new model."""
+    batch_size: Auto[Annotated[Whole, Field(ge=1, le=1_000_000)]] = AUTO
     """Sequences in each update, over all processes."""
-    micro_batch_size: Auto[Count] = None
+    micro_batch_size: Annotated[Auto[Count], CHANGEABLE] = AUTO
     """Sequences in memory at once. It does not change the updates."""
-    optimizer: Auto[OptimizerName] = None
+    optimizer: Auto[OptimizerName] = AUTO
     """`muon` is Muon for the blocks' matrices and AdamW for the rest."""
-    lr: Auto[Annotated[Real, Field(gt=0, le=1e6)]] = None
-    """AdamW's peak rate."""
-    muon_lr: Auto[Annotated[Real, Field(gt=0, le=1e6)]] = None
-    """Muon's peak rate."""
-    warmup_steps: Auto[Annotated[Whole, Field(ge=0, le=10**9)]] = None
-    """Rates rise in a line for this long, then fall in a line towards zero."""
-    short_window_steps: Auto[Annotated[Whole, Field(ge=0, le=10**9)]] = None
-    """For this long, three steps in four cut each row into four windows (or into two or one, if
-    `seq_len` does not divide)."""
-    weight_decay: Auto[Annotated[Real, Field(ge=0, le=1e6)]] = None
-    """On matrices, as a multiple of their rate."""
-    bpe_dropout: Auto[Annotated[Real, Field(ge=0, le=1)]] = None
-    """The peak share of tokens spelt as their two parts. It rises and falls with the rates."""
-    eval_every: Auto[Count] = None
+    lr: Annotated[Auto[LearningRate], REFITTED] = AUTO
+    """AdamW's peak learning rate."""
+    muon_lr: Annotated[Auto[LearningRate], REFITTED] = AUTO
+    """Muon's peak learning rate."""
+    warmup_steps: Annotated[Auto[Steps], CHANGEABLE] = AUTO
+    """The learning rate rises linearly for this long, then falls linearly towards zero."""
+    short_window_steps: Annotated[Auto[Steps], CHANGEABLE, Since(2, before=0)] = AUTO
+    """For this long, three steps in four cut each sequence into four windows (or into two or one,
+    if `seq_len` does not divide)."""
+    weight_decay: Annotated[Auto[Annotated[Real, Field(ge=0, le=1e6)]], REFITTED] = AUTO
+    """On matrices, as a multiple of their learning rate."""
+    bpe_dropout: Annotated[
+        Auto[Annotated[Real, Field(ge=0, le=1)]], REFITTED, Since(2, before=0)
+    ] = AUTO
+    """The chance that a token is split into the two tokens it was merged from. It rises and falls
+    with the learning rate."""
+    eval_every: Annotated[Auto[Count], REFITTED] = AUTO
     """Steps between validations. The last step is always validated."""
-    save_every: Auto[Count] = None
+    save_every: Annotated[Auto[Count], REFITTED] = AUTO
     """Steps between checkpoints, besides the automatic ones."""
-    device: Auto[Device] = None
+    device: Annotated[Auto[Device], PER_MACHINE] = AUTO
     """`auto` takes CUDA, then MPS, then the CPU."""
-    precision: Auto[Precision] = None
+    precision: Annotated[Auto[Precision], PER_MACHINE] = AUTO
     """Of the arithmetic in a step. Weights are always fp32."""
-    compile: Auto[bool] = None
+    compile: Annotated[Auto[bool], PER_MACHINE] = AUTO
     """Whether to use `torch.compile`."""
 
 
 class Config(Section):
-    name: Auto[str] = None
+    name: Auto[str] = AUTO
     """The run's folder under `checkpoints/`. `auto` is the corpus's name."""
     seed: Seed = 0
     """Decides the initial weights, the batches and both kinds of dropout."""
@@ -206,8 +247,8 @@ class Config(Section):
 
     @field_validator("name")
     @classmethod
-    def _is_folder_name(cls, name: str | None) -> str | None:
-        if name is not None and not re.fullmatch(r'\w[^\x00-\x1f/\\:*?"<>|]{0,79}', name):
+    def _is_folder_name(cls, name: str) -> str:
+        if not re.fullmatch(r'\w[^\x00-\x1f/\\:*?"<>|]{0,79}', name):
             raise ValueError(
                 "should be a folder's name, such as holmes; to put the run elsewhere, use --out"
             )
@@ -231,6 +272,30 @@ class Sampling(Section):
         return self.temperature == 0 or self.top_k == 1
 
 
-def default_heads(corpus_format: Format | None) -> int:
-    """Several voices at once give attention more to follow than a line of text does."""
-    return 8 if corpus_format == "midi" else ModelConfig().heads
+def fields_of(schema: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Each key, by its dotted name."""
+    for name, field in schema.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield from fields_of(field.annotation, f"{name}.")
+        else:
+            yield prefix + name, field
+
+
+@cache
+def keys_with(*traits: Trait) -> tuple[str, ...]:
+    return tuple(
+        key for key, field in fields_of(Config) if any(t in field.metadata for t in traits)
+    )
+
+
+def values_before(version: int) -> dict[str, Any]:
+    """What a run of this format version did for the keys that came after it."""
+    return {
+        key: since.before
+        for key, field in fields_of(Config)
+        for since in field.metadata
+        if isinstance(since, Since) and version < since.version
+    }
+
+
+SECTIONS = tuple(dict.fromkeys(key.split(".")[0] for key, _ in fields_of(Config) if "." in key))

@@ -1,1 +1,1 @@
-"""Using a trained model: generating text and scoring it."""
+"""Using a trained model: generating text, scoring it, and checking that the scores are honest."""

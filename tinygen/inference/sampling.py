@@ -1,14 +1,103 @@
-"""From logits to the next token, for a batch of samples that do not affect each other."""
+"""From a prompt to its continuation: encode, run the decoder a token at a time, draw, decode."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
+from tinygen import formatting
 from tinygen.config.schema import Sampling
-from tinygen.inference.prompts import Prompt
+from tinygen.data.kinds import Kind
+from tinygen.data.tokenizer import TextStream, Tokenizer
+from tinygen.errors import UsageError
+from tinygen.model import masks
+from tinygen.model.decoder import Decoder
 
-ByToken = NDArray[np.float64]  # (B, V)
+log = logging.getLogger(__name__)
+
+MAX_CHARS_ENCODED = 1_000_000  # far more than any context holds
+Logits = NDArray[np.float64]  # (B, V)
+Choose = Callable[[Logits], list[int]]
+Reason = Literal["end", "stop", "length"]  # the document's end, a stop text, or max_tokens
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    ids: list[int]
+    first_choices: list[int] | None  # what the first draw is limited to
+    known_chars: int  # how much of the decoded ids and continuation the user already has
+    penalised: list[int]  # the tokens that count as already used
+    min_tokens: int  # how many are drawn before the sample may end
+
+
+def encode_checked(text: str, tokenizer: Tokenizer, kind: Kind) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeError:
+        raise UsageError(
+            "The prompt is not valid Unicode. Check your terminal's encoding."
+        ) from None
+    return tokenizer.encode_prompt(_known_words(text, kind) if kind.vocabulary else text)
+
+
+def prepare_prompt(
+    text: str, tokenizer: Tokenizer, kind: Kind, seq_len: int, suppressed: set[int]
+) -> Prompt:
+    tail = text if kind.vocabulary else text[-MAX_CHARS_ENCODED:]  # a cut could halve an event
+    ids = encode_checked(tail, tokenizer, kind)
+    _give_notices(tail, len(ids), tokenizer, seq_len, suppressed)
+    ids = ids[-seq_len:]
+    penalised = [token for token in ids if token != tokenizer.separator]
+
+    first_choices, backed_up = None, []
+    if penalised and tokenizer.lossless and (kind.is_records or text[-1].isspace()):
+        # Healing. In training, "a " was nearly always followed by more of the same token, as in
+        # "a", " cat". So take the last token back, and draw among those that begin with it.
+        choices = [token for token in tokenizer.extensions(ids[-1]) if token not in suppressed]
+        if set(choices) - {ids[-1]}:
+            first_choices, backed_up = choices, [ids.pop()]
+    ids = ids or _paragraph_break(tokenizer)
+    min_tokens = kind.min_continuation if penalised else 1  # a sample from nothing is never empty
+    known_chars = len(tokenizer.decode(ids + backed_up))
+    return Prompt(text, ids, first_choices, known_chars, penalised, min_tokens)
+
+
+def _known_words(text: str, kind: Kind) -> str:
+    words = text.split()
+    if stray := next((word for word in words if word not in kind.vocabulary), None):
+        raise UsageError(
+            f"This model writes music, and {formatting.excerpt(stray)} is not an event. Continue a "
+            'piece with --prompt-file opening.mid, or give events such as "on60 wait500 off60".'
+        )
+    return " ".join(words)
+
+
+def _paragraph_break(tokenizer: Tokenizer) -> list[int]:
+    """Two single newlines, which is how the tokenizer sees a blank line with text after it."""
+    newline = tokenizer.encode("\n")[-1:]
+    return newline * 2 if newline and newline != [tokenizer.unknown] else [tokenizer.separator]
+
+
+def _give_notices(
+    text: str, length: int, tokenizer: Tokenizer, seq_len: int, suppressed: set[int]
+) -> None:
+    if length > seq_len:
+        log.warning(
+            f"The prompt has {length:,} tokens and the model sees {seq_len:,}: "
+            "its start is out of view."
+        )
+    if tokenizer.unknown is not None and (words := tokenizer.unknown_words(text)):
+        named = formatting.listing([formatting.excerpt(word) for word in words], most=10)
+        log.warning(f"Unknown words, which the model cannot tell apart: {named}")
+    if tokenizer.lossless and (characters := tokenizer.foreign_characters(text, suppressed)):
+        named = formatting.listing([repr(character) for character in characters], most=10)
+        log.warning(f"Not in the training text, so what follows may be poor: {named}")
 
 
 class Sampler:
@@ -20,34 +109,38 @@ class Sampler:
         prompts: Sequence[Prompt],
         seeds: Sequence[np.random.SeedSequence],
         vocab_size: int,
-        never: list[int],
+        suppressed_tokens: list[int],
         separator: int,
     ) -> None:
         self.separator = separator
-        self.owed = np.array([prompt.min_tokens for prompt in prompts])  # before each may end
+        self.min_tokens = np.array([prompt.min_tokens for prompt in prompts])  # before each may end
         self.sampling = sampling
         self.streams = [np.random.default_rng(seed) for seed in seeds]
         self.seen = np.zeros((len(prompts), vocab_size), bool)
         # Added to the logits: zero, or minus infinity for a token that may not be drawn.
-        self.lasting_bar = np.zeros((1, vocab_size))
-        self.lasting_bar[:, never] = -np.inf
-        self.bar = self.lasting_bar.repeat(len(prompts), axis=0)
+        self.logit_bias = np.zeros((1, vocab_size))
+        self.logit_bias[:, suppressed_tokens] = -np.inf
+        self.next_logit_bias = self.logit_bias.repeat(len(prompts), axis=0)
         for row, prompt in enumerate(prompts):
             self.seen[row, prompt.penalised] = True
             if prompt.first_choices is not None:
-                self.bar[row, ~np.isin(np.arange(vocab_size), prompt.first_choices)] = -np.inf
+                is_choice = np.isin(np.arange(vocab_size), prompt.first_choices)
+                self.next_logit_bias[row, ~is_choice] = -np.inf
 
-    def __call__(self, logits: ByToken) -> list[int]:
-        logits = penalise_repeats(logits, self.seen, self.sampling.repetition_penalty) + self.bar
-        self.bar = self.lasting_bar
-        if self.owed.any():
-            logits[self.owed > 0, self.separator] = -np.inf
-            self.owed -= self.owed > 0
+    def __call__(self, logits: Logits) -> list[int]:
+        logits = (
+            penalise_repeats(logits, self.seen, self.sampling.repetition_penalty)
+            + self.next_logit_bias
+        )
+        self.next_logit_bias = self.logit_bias
+        if self.min_tokens.any():
+            logits[self.min_tokens > 0, self.separator] = -np.inf
+            self.min_tokens -= self.min_tokens > 0
         tokens: list[int]
         if self.sampling.is_greedy:
             tokens = logits.argmax(axis=1).tolist()
         else:
-            totals = odds(logits, self.sampling).cumsum(axis=1)
+            totals = probabilities(logits, self.sampling).cumsum(axis=1)
             tokens = [  # past every total but the last lies the last token
                 int(row[:-1].searchsorted(stream.random() * row[-1], side="right"))
                 for row, stream in zip(totals, self.streams, strict=True)
@@ -57,15 +150,15 @@ class Sampler:
         return tokens
 
 
-def penalise_repeats(logits: ByToken, seen: NDArray[np.bool_], penalty: float) -> ByToken:
+def penalise_repeats(logits: Logits, seen: NDArray[np.bool_], penalty: float) -> Logits:
     if penalty == 1:
         return logits
     return np.where(seen, np.where(logits > 0, logits / penalty, logits * penalty), logits)
 
 
-def odds(logits: ByToken, sampling: Sampling) -> ByToken:
-    """Each token's chance against the likeliest's, after temperature, top-k, top-p and min-p."""
-    weights: ByToken = logits - logits.max(axis=1, keepdims=True)
+def probabilities(logits: Logits, sampling: Sampling) -> Logits:
+    """After temperature, top-k, top-p and min-p. They are scaled so that the largest is one."""
+    weights: Logits = logits - logits.max(axis=1, keepdims=True)
     with np.errstate(over="ignore"):  # a temperature near zero
         weights /= sampling.temperature
     np.exp(weights, out=weights)
@@ -79,3 +172,90 @@ def odds(logits: ByToken, sampling: Sampling) -> ByToken:
     if sampling.min_p:
         weights[weights < sampling.min_p] = 0
     return weights
+
+
+def decode(decoder: Decoder, prompts: Sequence[list[int]], choose: Choose) -> Iterator[list[int]]:
+    """Yield each sequence's next token, for as long as the caller asks.
+
+    A sequence that outgrows the context keeps its last half. The others keep everything, so each
+    comes out as it would alone.
+    """
+    seq_len = decoder.spec.seq_len
+    contexts = [list(prompt) for prompt in prompts]
+    while True:
+        for tokens in _decode_until_full(decoder, contexts, choose):
+            for context, token in zip(contexts, tokens, strict=True):
+                context.append(token)
+            yield tokens
+        contexts = [c[-(seq_len // 2) :] if len(c) > seq_len else c for c in contexts]
+
+
+@torch.inference_mode()
+def _decode_until_full(
+    decoder: Decoder, contexts: list[list[int]], choose: Choose
+) -> Iterator[list[int]]:
+    ids, segments = _pad_left(contexts, decoder)
+    cache = decoder.new_cache()
+    for keys in range(ids.size(1), decoder.spec.seq_len + 1):
+        logits = decoder(
+            ids, None if segments is None else segments[:, :keys], cache, last_only=True
+        )
+        tokens = choose(logits[:, 0].cpu().double().numpy())
+        yield tokens
+        ids = torch.tensor(tokens, device=decoder.device)[:, None]  # (B, 1)
+
+
+def _pad_left(contexts: list[list[int]], decoder: Decoder) -> tuple[Tensor, Tensor | None]:
+    lengths = [len(context) for context in contexts]
+    rows = [[0] * (max(lengths) - len(context)) + context for context in contexts]
+    ids = torch.tensor(rows, device=decoder.device)  # (B, T)
+    if min(lengths) == max(lengths):
+        return ids, None
+    return ids, masks.left_padding(lengths, decoder.spec.seq_len).to(decoder.device)
+
+
+class Continuation:
+    """One sample's text, as its tokens arrive."""
+
+    def __init__(
+        self, prompt: Prompt, tokenizer: Tokenizer, stops: Sequence[str], max_tokens: int
+    ) -> None:
+        self.separator = tokenizer.separator
+        self.stops = stops
+        self.tokens_left = max_tokens
+        self.reason: Reason | None = None
+        self.stream = TextStream(tokenizer)
+        self.to_skip = prompt.known_chars - sum(len(self.stream.add(t)) for t in prompt.ids)
+        # Word tokens bring their own space, which is one too many after the user's.
+        self.has_space = not tokenizer.lossless and not prompt.text[-1:].strip()
+        self.held = ""
+
+    def add(self, token: int) -> str:
+        """The text that is now certain. `reason` is set once the sample is over."""
+        self.tokens_left -= 1
+        if token == self.separator:
+            self.reason = "end"
+            return self._release(self.stream.flush())
+        text = self.stream.add(token)
+        if self.tokens_left == 0:
+            self.reason = "length"
+            text += self.stream.flush()
+        return self._release(text)
+
+    def _release(self, text: str) -> str:
+        text, self.to_skip = text[self.to_skip :], max(0, self.to_skip - len(text))
+        if text and self.has_space:
+            text, self.has_space = text.removeprefix(" "), False
+        return self._before_stops(self.held + text) if self.stops else text
+
+    def _before_stops(self, text: str) -> str:
+        if found := [text.index(stop) for stop in self.stops if stop in text]:
+            self.reason = "stop"
+            return text[: min(found)]
+        certain = len(text) if self.reason else self._start_of_possible_stop(text)
+        self.held = text[certain:]
+        return text[:certain]
+
+    def _start_of_possible_stop(self, text: str) -> int:
+        starts = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self.stops))
+        return next(starts, len(text))

@@ -1,20 +1,25 @@
-"""How well a model predicts text."""
+"""How well a model predicts text, and for scale, how well bzip2 does."""
 
+import bz2
 import math
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from tinygen.corpus.batches import IGNORED, Batch, scoring_batches
-from tinygen.corpus.tokenizer import Tokenizer
-from tinygen.corpus.tokens import Tokens
+from tinygen.data.batches import Batch, scoring_batches
+from tinygen.data.corpus import Corpus
+from tinygen.data.kinds import Kind
+from tinygen.data.tokenizer import Tokenizer
+from tinygen.data.tokens import Tokens
 from tinygen.model.decoder import Decoder
-from tinygen.model.devices import send
+from tinygen.model.devices import to_device
 
 TOKENS_PER_BATCH = 2048
+BLOCK_BYTES = 899_000  # bzip2 draws on nothing outside its block
+MIN_PRIMED_BYTES = 10_000  # the difference of two large sizes is off by a couple of hundred bytes
 
 
 @dataclass(frozen=True)
@@ -29,30 +34,65 @@ class Score:
         return math.exp(min(self.loss, 700))  # past that, a float overflows
 
 
-def tensors_of(batch: Batch, device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
-    segments = None if batch.segments is None else send(batch.segments, device)
-    return send(batch.inputs, device), send(batch.targets, device), segments
-
-
-def summed_loss(decoder: Decoder, batch: Batch) -> Tensor:
-    """Nats over every target of the batch, from one masked pass."""
-    inputs, targets, segments = tensors_of(batch, decoder.device)
-    logits = decoder(inputs, segments).flatten(0, 1)  # (B * T, V)
-    return F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="sum")
+def tensors_of(batch: Batch, device: torch.device) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The arguments of `Decoder.loss`."""
+    segments = None if batch.segments is None else to_device(batch.segments, device)
+    return to_device(batch.ids, device), segments, to_device(batch.loss_mask, device)
 
 
 @torch.inference_mode()
+def summed_loss(decoder: Decoder, batch: Batch) -> float:
+    return decoder.loss(*tensors_of(batch, decoder.device)).item()
+
+
 def total_nats(decoder: Decoder, tokens: Tokens, part: int = 0, parts: int = 1) -> float:
     """Over every `parts`th batch, so that several processes can share the work."""
-    seq_len = decoder.shape.seq_len
+    seq_len = decoder.spec.seq_len
     batches = scoring_batches(tokens, seq_len, max(1, TOKENS_PER_BATCH // seq_len))
     mine = islice(batches, part, None, parts)
-    return sum(summed_loss(decoder, batch).item() for batch in mine)
+    return sum(summed_loss(decoder, batch) for batch in mine)
 
 
-def score_of(nats: float, tokens: Tokens, tokenizer: Tokenizer) -> Score:
+def score_of(nats: float, tokens: Tokens, tokenizer: Tokenizer, kind: Kind) -> Score:
     targets = tokens.scored_tokens
     bits_per_byte = nats / math.log(2) / tokens.scored_bytes if tokenizer.lossless else None
-    unknown = None if tokenizer.music else tokenizer.unknown  # every event is known
+    unknown = None if kind.vocabulary else tokenizer.unknown  # a fixed vocabulary has every word
     unknown_rate = None if unknown is None else int((tokens.ids == unknown).sum()) / targets
     return Score(nats / targets, bits_per_byte, unknown_rate, targets)
+
+
+class Compressed(NamedTuple):
+    """In the units of `Score`."""
+
+    loss: float
+    bits_per_byte: float | None
+
+
+class Evaluation(NamedTuple):
+    score: Score
+    bzip2: Compressed
+    primed_bzip2: Compressed | None  # given the training text first
+
+
+def compress_primed(tokens: Tokens, corpus: Corpus) -> Compressed | None:
+    """The extra size when the text follows as much of the training text as fits in a block."""
+    if not MIN_PRIMED_BYTES <= tokens.text_bytes < BLOCK_BYTES / 2:
+        return None
+    room = BLOCK_BYTES - tokens.text_bytes - tokens.documents
+    known = _as_bytes(corpus.train, corpus.tokenizer, room)[-room:]
+    return compress(tokens, corpus.tokenizer, known)
+
+
+def compress(tokens: Tokens, tokenizer: Tokenizer, known: bytes = b"") -> Compressed:
+    text = _as_bytes(tokens, tokenizer, len(tokens.ids))
+    bits = 8 * (len(bz2.compress(known + text)) - len(bz2.compress(known)))
+    per_byte = bits / tokens.scored_bytes if tokenizer.lossless else None
+    return Compressed(bits * math.log(2) / tokens.scored_tokens, per_byte)
+
+
+def _as_bytes(tokens: Tokens, tokenizer: Tokenizer, last: int) -> bytes:
+    """Of the last so many tokens, with a newline for each document's end."""
+    first = max(0, len(tokens.ids) - 1 - last)
+    edges = [first, *tokens.bounds[tokens.bounds.searchsorted(first, side="right") :].tolist()]
+    documents = (tokens.ids[start + 1 : end].tolist() for start, end in pairwise(edges))
+    return "".join(f"{tokenizer.decode(ids)}\n" for ids in documents).encode()

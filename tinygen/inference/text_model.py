@@ -7,23 +7,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygen.config.loading import load_sampling
+from tinygen.config.load import load_sampling
 from tinygen.config.schema import Device, Sampling
-from tinygen.corpus.chunks import chunks_of
-from tinygen.corpus.tokenizer import Tokenizer
-from tinygen.corpus.tokens import Tokens, encode_in_memory
+from tinygen.data.kinds import Kind
+from tinygen.data.tokenizer import Tokenizer
+from tinygen.data.tokens import Tokens, chunks_of, encode_in_memory
 from tinygen.errors import TinygenError
-from tinygen.inference.continuation import Continuation, Reason
-from tinygen.inference.decoding import decode
-from tinygen.inference.prompts import Prompt, encode_checked, prepare_prompt
-from tinygen.inference.sampling import Sampler
+from tinygen.hf.folder import Metadata, read_decoder
+from tinygen.inference.sampling import (
+    Continuation,
+    Prompt,
+    Reason,
+    Sampler,
+    decode,
+    encode_checked,
+    prepare_prompt,
+)
 from tinygen.inference.scoring import Score, score_of, total_nats
-from tinygen.model.decoder import Decoder
-from tinygen.model.devices import pick_device
-from tinygen.model.shape import Shape
-from tinygen.storage import catalogue
-from tinygen.storage.hugging_face import read_model
-from tinygen.storage.model_folder import SampleRules
+from tinygen.model.decoder import Decoder, ModelSpec
+from tinygen.model.devices import pick_device, place
+from tinygen.runs.find import Model, read_best
 
 Echo = Callable[[str, str, bool], None]  # a sample's prompt, more of its text, and whether it ends
 
@@ -50,13 +53,17 @@ class TextModel:
 
     decoder: Decoder
     tokenizer: Tokenizer
-    rules: SampleRules
+    metadata: Metadata
 
     @classmethod
-    def load(cls, model: catalogue.Model, device: Device | None) -> "TextModel":
+    def load(cls, model: Model, device: Device | None) -> "TextModel":
         chosen = pick_device(device)
-        decoder, tokenizer, rules = catalogue.read_best(model, read_model)
-        return cls(decoder.to(chosen).eval(), tokenizer, rules)
+        folder, decoder = read_best(model, lambda folder: (folder, read_decoder(folder.path)))
+        return cls(place(decoder, chosen), folder.tokenizer, folder.metadata)
+
+    @property
+    def kind(self) -> Kind:
+        return self.metadata.kind
 
     def generate(self, prompt: str = "", **options: Any) -> str:
         """The continuation alone."""
@@ -85,39 +92,39 @@ class TextModel:
 
     def pieces(self, prompts: Sequence[str], sampling: Sampling) -> Iterator[Piece]:
         """The text of several samples, in order, though they are made side by side."""
-        shape, never = self.decoder.shape, set(self.rules.never)
-        for stop in sampling.stop if self.tokenizer.music else ():  # or it could halve an event
-            encode_checked(stop, self.tokenizer)
+        spec, suppressed = self.decoder.spec, set(self.metadata.suppressed_tokens)
+        for stop in sampling.stop if self.kind.vocabulary else ():  # or it could halve an event
+            encode_checked(stop, self.tokenizer, self.kind)
         prepared = {
-            prompt: prepare_prompt(prompt, self.tokenizer, shape.seq_len, never)
+            prompt: prepare_prompt(prompt, self.tokenizer, self.kind, spec.seq_len, suppressed)
             for prompt in dict.fromkeys(prompts)
         }
         seeds = np.random.SeedSequence(sampling.seed)
-        rows = samples_at_once(shape)
-        for first in range(0, len(prompts), rows):
-            batch = [prepared[prompt] for prompt in prompts[first : first + rows]]
+        size = samples_at_once(spec)
+        for first in range(0, len(prompts), size):
+            batch = [prepared[prompt] for prompt in prompts[first : first + size]]
             yield from _in_order(self._batch_pieces(batch, first, sampling, seeds), first)
 
     def score(self, text: str | Sequence[str]) -> Score:
         """One document, or a list of documents or records."""
         documents = [text] if isinstance(text, str) else text
         chunks = (chunk for document in documents for chunk in chunks_of([document]))
-        return self.score_tokens(encode_in_memory(chunks, self.tokenizer))
+        return self.score_tokens(encode_in_memory(chunks, self.tokenizer, self.kind))
 
     def score_tokens(self, tokens: Tokens) -> Score:
         if not tokens.text_tokens:
             raise TinygenError("There is no text to score. Give some that is not empty.")
-        return score_of(total_nats(self.decoder, tokens), tokens, self.tokenizer)
+        return score_of(total_nats(self.decoder, tokens), tokens, self.tokenizer, self.kind)
 
     def _batch_pieces(
         self, prompts: list[Prompt], first: int, sampling: Sampling, seeds: np.random.SeedSequence
     ) -> Iterator[Piece]:
-        vocab_size = self.decoder.shape.vocab_size
-        never, separator = self.rules.never, self.tokenizer.separator
+        vocab_size = self.decoder.spec.vocab_size
+        suppressed, separator = self.metadata.suppressed_tokens, self.tokenizer.separator
         sampler = Sampler(
-            sampling, prompts, seeds.spawn(len(prompts)), vocab_size, never, separator
+            sampling, prompts, seeds.spawn(len(prompts)), vocab_size, suppressed, separator
         )
-        max_tokens = sampling.max_tokens or self.rules.max_tokens
+        max_tokens = sampling.max_tokens or self.metadata.max_tokens
         samples = [Continuation(p, self.tokenizer, sampling.stop, max_tokens) for p in prompts]
         for tokens in decode(self.decoder, [prompt.ids for prompt in prompts], sampler):
             for row, (sample, token) in enumerate(zip(samples, tokens, strict=True)):
@@ -127,10 +134,10 @@ class TextModel:
                 return
 
 
-def samples_at_once(shape: Shape) -> int:
+def samples_at_once(spec: ModelSpec) -> int:
     """How many samples are drawn at once. The rest wait their turn."""
-    token_bytes = 2 * 4 * shape.layers * shape.width  # a key and a value, in fp32
-    return max(1, min(MAX_BATCH_TOKENS, MAX_CACHE_BYTES // token_bytes) // shape.seq_len)
+    token_bytes = 2 * 4 * spec.layers * spec.kv_heads * spec.head_size  # a key and a value, in fp32
+    return max(1, min(MAX_BATCH_TOKENS, MAX_CACHE_BYTES // token_bytes) // spec.seq_len)
 
 
 def _in_order(pieces: Iterator[Piece], current: int) -> Iterator[Piece]:

@@ -1,6 +1,4 @@
-"""The decoder. It computes, and neither reads nor writes.
-
-Read `masks`, `attention` and `decoder`, in that order. The other files are their parts.
+"""The decoder. It computes, and neither reads nor writes. Begin with `decoder.py`.
 
 Shapes: B batch, T queries, S keys, C width, H heads, D head size, V vocabulary.
 """

@@ -1,89 +1,289 @@
-"""The decoder-only transformer: embed, a stack of blocks, and scores for the next token."""
+"""The decoder-only transformer: embed the tokens, run a stack of blocks, score the next token.
+
+Every architecture is this one model with another `ModelSpec`. It is plain torch: `cpu.py` swaps in
+faster arithmetic for a few methods from outside.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tinygen.model import masks
-from tinygen.model.attention import CausalSelfAttention
-from tinygen.model.cache import LayerCache
-from tinygen.model.dropout import drop_out
-from tinygen.model.norms import RMSNorm
-from tinygen.model.positions import LearntPositions, RotaryPositions, Rotation
-from tinygen.model.shape import NORM_EPSILON, Shape
+from tinygen.model.masks import Mask
+
+Rotation = Callable[[Tensor], Tensor]  # gives (B, H, T, D) queries or keys their positions
+LayerKind = Literal["attention"]
 
 
-class SwiGLU(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+@dataclass(frozen=True)
+class ModelSpec:
+    arch: str  # how the model is saved; see `hf.architectures`. The decoder never reads it.
+    vocab_size: int
+    seq_len: int
+    width: int
+    layer_kinds: tuple[LayerKind, ...]
+    heads: int
+    kv_heads: int  # fewer than `heads` is grouped-query attention
+    head_size: int
+    mlp_width: int
+    mlp: Literal["swiglu", "gelu"] = "swiglu"
+    norm: Literal["rms", "layer"] = "rms"
+    norm_eps: float = 1e-5
+    positions: Literal["rotary", "learned"] = "rotary"
+    rope_theta: float = 10_000.0  # the slowest rotation takes about this many tokens a radian
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    bias: bool = False  # on the attention's output and in the MLP
+    tied: bool = True  # whether the embedding is also the output layer
+
+    @property
+    def layers(self) -> int:
+        return len(self.layer_kinds)
+
+    @property
+    def qkv_sizes(self) -> list[int]:
+        return [heads * self.head_size for heads in (self.heads, self.kv_heads, self.kv_heads)]
+
+    @property
+    def up_sizes(self) -> list[int]:
+        """SwiGLU has a gate beside its values."""
+        return [self.mlp_width] * (2 if self.mlp == "swiglu" else 1)
+
+    @property
+    def matmul_parameters(self) -> int:
+        """Those that every token is multiplied by."""
+        rows = sum(self.qkv_sizes) + self.qkv_sizes[0] + sum(self.up_sizes) + self.mlp_width
+        return self.width * (self.layers * rows + self.vocab_size)
+
+    @property
+    def parameters(self) -> int:
+        vectors_per_norm = 2 if self.norm == "layer" else 1
+        norms = vectors_per_norm * (2 * self.layers + 1) * self.width
+        norms += self.qk_norm * self.layers * 2 * self.head_size
+        biases = self.qkv_bias * sum(self.qkv_sizes)
+        biases += self.bias * (2 * self.width + sum(self.up_sizes))
+        lookups = (self.positions == "learned") * self.seq_len + (not self.tied) * self.vocab_size
+        return self.matmul_parameters + norms + self.layers * biases + lookups * self.width
+
+    @property
+    def flops_per_token(self) -> int:
+        """For training: one pass forward and two passes' worth backward."""
+        return 6 * (self.matmul_parameters + self.layers * self.seq_len * self.qkv_sizes[0])
+
+
+class KVCache:
+    """One layer's keys and values so far, so that a new token costs only its own work.
+
+    The caller owns a list of these. The decoder itself keeps no state.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.length = 0
+
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Add (B, H, T, D) keys and values, and return all (B, H, S, D) so far."""
+        B, H, T, D = keys.shape
+        if self.length == 0:
+            self.keys = keys.new_empty(B, H, self.capacity, D)
+            self.values = values.new_empty(B, H, self.capacity, D)
+        start, self.length = self.length, self.length + T
+        self.keys[:, :, start : self.length] = keys
+        self.values[:, :, start : self.length] = values
+        return self.keys[:, :, : self.length], self.values[:, :, : self.length]
+
+
+class RMSNorm(nn.Module):
+    """Scale each vector to a root mean square of one, then each channel by a learned gain."""
+
+    def __init__(self, size: int, eps: float) -> None:
         super().__init__()
-        self.up = nn.Linear(shape.width, 2 * shape.mlp_width, bias=False)
-        self.out = nn.Linear(shape.mlp_width, shape.width, bias=False)
+        self.weight = nn.Parameter(torch.ones(size))
+        self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, value = self.up(x).chunk(2, dim=-1)
-        output: Tensor = self.out(F.silu(gate) * value)
-        return output
+        # nn.RMSNorm would leave its fused kernel under autocast, as its gain stays in fp32.
+        return F.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.eps)
 
 
-class GeluMLP(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+class LearnedPositions(nn.Module):
+    """Add one learned vector for each position, as GPT-2 does."""
+
+    def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.up = nn.Linear(shape.width, shape.mlp_width)
-        self.out = nn.Linear(shape.mlp_width, shape.width)
+        self.table = nn.Embedding(spec.seq_len, spec.width)
 
-    def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.out(F.gelu(self.up(x), approximate="tanh"))
-        return output
+    def forward(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Rotation]:
+        return x + self.table(positions), lambda heads: heads
 
 
-PARTS = {  # norm, MLP, positions
-    "modern": (RMSNorm, SwiGLU, RotaryPositions),
-    "gpt2": (nn.LayerNorm, GeluMLP, LearntPositions),
-}
+class RotaryPositions(nn.Module):
+    """RoPE: turn queries and keys by position, so that their product depends on distance alone."""
 
+    cos: Tensor
+    sin: Tensor
 
-class Block(nn.Module):
-    def __init__(self, shape: Shape, triangle: Tensor, dropout: float) -> None:
+    def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        norm, mlp, _ = PARTS[shape.arch]
-        self.attention_norm = norm(shape.width, eps=NORM_EPSILON)
-        self.attention = CausalSelfAttention(shape, triangle)
-        self.mlp_norm = norm(shape.width, eps=NORM_EPSILON)
-        self.mlp = mlp(shape)
-        self.dropout = dropout
+        angles = torch.arange(spec.seq_len)[:, None] * self.inv_freq(spec)  # (seq_len, D / 2)
+        cos, sin = angles.cos(), angles.sin()
+        self.register_buffer("cos", torch.cat([cos, cos], dim=-1), persistent=False)
+        self.register_buffer("sin", torch.cat([-sin, sin], dim=-1), persistent=False)
+
+    def forward(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Rotation]:
+        rows = positions[:, None]  # (B, 1, T), so that all heads turn alike
+        return x, partial(self.rotate, cos=self.cos[rows], sin=self.sin[rows])
+
+    @staticmethod
+    def inv_freq(spec: ModelSpec) -> Tensor:
+        """(D / 2,): radians a token for each pair of channels, from one down to nearly zero."""
+        return torch.pow(spec.rope_theta, -torch.arange(0, spec.head_size, 2) / spec.head_size)
+
+    @staticmethod
+    def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Channel i and channel i + D / 2 turn together, as a point in a plane."""
+        partners = heads.roll(heads.size(-1) // 2, dims=-1)
+        return (heads * cos.type_as(heads)).addcmul_(partners, sin.type_as(heads))
+
+
+class CausalSelfAttention(nn.Module):
+    """Each position mixes the values of the positions up to and including itself.
+
+    Since no position sees the token it must predict, one pass trains all of them at once.
+    """
+
+    tril: Tensor
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.head_size = spec.head_size
+        self.head_counts = [spec.heads, spec.kv_heads, spec.kv_heads]
+        self.group_size = spec.heads // spec.kv_heads  # query heads for each key-value head
+        head_norm = RMSNorm if spec.qk_norm else nn.Identity
+        self.qkv = nn.Linear(spec.width, sum(spec.qkv_sizes), bias=spec.qkv_bias)
+        self.query_norm = head_norm(spec.head_size, eps=spec.norm_eps)
+        self.key_norm = head_norm(spec.head_size, eps=spec.norm_eps)
+        self.out = nn.Linear(spec.qkv_sizes[0], spec.width, bias=spec.bias)
+        # A buffer follows the model to its device, yet is neither learned nor saved. This one
+        # grows to the longest sequence that the explicit path is given.
+        self.register_buffer("tril", masks.causal_mask(1, 1), persistent=False)
 
     def forward(
         self,
         x: Tensor,
-        mask: masks.Mask,
+        mask: Mask,
         rotate: Rotation,
-        cache: LayerCache | None,
+        cache: KVCache | None = None,
+        weights: list[Tensor] | None = None,
+    ) -> Tensor:
+        """Given a `weights` list, take the explicit path and append the attention weights to it."""
+        q, k, v = self.project(x, rotate)
+        if cache is not None:
+            k, v = cache.extend(k, v)  # each (B, H, S, D)
+
+        if weights is None:
+            mixed = self.fused_attention(q, k, v, mask)
+        else:
+            weights.append(self.explicit_weights(q, k, mask))
+            mixed = weights[-1] @ self.repeat_kv(v)  # (B, H, T, D)
+        output: Tensor = self.out(mixed.transpose(1, 2).flatten(2))  # (B, T, C)
+        return output
+
+    def project(self, x: Tensor, rotate: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, each (B, H, T, D) with its own count of heads."""
+        heads = self.qkv(x).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
+        q, k, v = (part.contiguous() for part in heads.split_with_sizes(self.head_counts, dim=1))
+        return rotate(self.query_norm(q)), rotate(self.key_norm(k)), v
+
+    def scores(self, q: Tensor, k: Tensor) -> Tensor:
+        return q @ self.repeat_kv(k).transpose(-2, -1) / math.sqrt(self.head_size)  # (B, H, T, S)
+
+    def explicit_weights(self, q: Tensor, k: Tensor, mask: Mask) -> Tensor:
+        T, S = mask.queries, mask.keys
+        if len(self.tril) < S:
+            self.tril = masks.causal_mask(S, S, q.device)
+        visible = mask.within_segments(self.tril[S - T : S, :S])
+        # exp(-inf) is exactly zero, so the visible keys share all of the weight.
+        return self.scores(q, k).masked_fill(~visible, -math.inf).softmax(dim=-1)
+
+    def fused_attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
+        """The same result, from a kernel that never stores the weights."""
+        return F.scaled_dot_product_attention(
+            q, k, v, mask.attn_mask, is_causal=mask.is_causal, enable_gqa=self.group_size > 1
+        )
+
+    def repeat_kv(self, heads: Tensor) -> Tensor:
+        return heads if self.group_size == 1 else heads.repeat_interleave(self.group_size, dim=1)
+
+
+class MLP(nn.Module):
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.is_gated = spec.mlp == "swiglu"
+        self.up = nn.Linear(spec.width, sum(spec.up_sizes), bias=spec.bias)
+        self.out = nn.Linear(spec.mlp_width, spec.width, bias=spec.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.is_gated:
+            gate, value = self.up(x).chunk(2, dim=-1)
+            hidden = F.silu(gate) * value
+        else:
+            hidden = F.gelu(self.up(x), approximate="tanh")
+        output: Tensor = self.out(hidden)
+        return output
+
+
+NORMS = {"rms": RMSNorm, "layer": nn.LayerNorm}
+POSITIONS = {"rotary": RotaryPositions, "learned": LearnedPositions}
+LAYER_KINDS = {"attention": CausalSelfAttention}
+
+
+class Block(nn.Module):
+    def __init__(self, spec: ModelSpec, kind: LayerKind, dropout: float) -> None:
+        super().__init__()
+        self.attention_norm = NORMS[spec.norm](spec.width, eps=spec.norm_eps)
+        self.attention = LAYER_KINDS[kind](spec)
+        self.mlp_norm = NORMS[spec.norm](spec.width, eps=spec.norm_eps)
+        self.mlp = MLP(spec)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Mask,
+        rotate: Rotation,
+        cache: KVCache | None,
         weights: list[Tensor] | None,
     ) -> Tensor:
-        rate = self.dropout if self.training else 0
-        x = x + drop_out(self.attention(self.attention_norm(x), mask, rotate, cache, weights), rate)
-        return x + drop_out(self.mlp(self.mlp_norm(x)), rate)
+        x = x + self.dropout(self.attention(self.attention_norm(x), mask, rotate, cache, weights))
+        output: Tensor = x + self.dropout(self.mlp(self.mlp_norm(x)))
+        return output
 
 
 class Decoder(nn.Module):
-    tril: Tensor
-
-    def __init__(self, shape: Shape, dropout: float = 0.0) -> None:
+    # Checkpoints key the optimizer's state by these attributes' names, and their order decides
+    # which initial weights a seed gives.
+    def __init__(self, spec: ModelSpec, dropout: float = 0.0) -> None:
         super().__init__()
-        norm, _, positions = PARTS[shape.arch]
-        self.shape = shape
-        self.register_buffer("tril", masks.causal_triangle(shape.seq_len), persistent=False)
-        self.embedding = nn.Embedding(shape.vocab_size, shape.width)
-        self.positions = positions(shape)
-        self.dropout = dropout
-        self.blocks = nn.ModuleList(Block(shape, self.tril, dropout) for _ in range(shape.layers))
-        self.norm = norm(shape.width, eps=NORM_EPSILON)
+        self.spec = spec
+        self.embedding = nn.Embedding(spec.vocab_size, spec.width)
+        self.positions = POSITIONS[spec.positions](spec)
+        self.dropout = nn.Dropout(dropout)
+        self.blocks = nn.ModuleList(Block(spec, kind, dropout) for kind in spec.layer_kinds)
+        self.norm = NORMS[spec.norm](spec.width, eps=spec.norm_eps)
+        self.lm_head = None if spec.tied else nn.Linear(spec.width, spec.vocab_size, bias=False)
 
     def forward(
         self,
         ids: Tensor,
         segments: Tensor | None = None,
-        cache: list[LayerCache] | None = None,
+        cache: list[KVCache] | None = None,
         weights: list[Tensor] | None = None,
         last_only: bool = False,
     ) -> Tensor:
@@ -93,44 +293,46 @@ class Decoder(nn.Module):
         weights:   a list to receive each layer's (B, H, T, S) attention weights.
         last_only: give (B, 1, V), which is all that generation needs.
         """
-        x = self.states(ids, segments, cache, weights)
-        return F.linear(x[:, -1:] if last_only else x, self.embedding.weight)  # tied weights
+        hidden = self.hidden_states(ids, segments, cache, weights)
+        return F.linear(hidden[:, -1:] if last_only else hidden, self.output_weight)
 
-    def states(
+    def hidden_states(
         self,
         ids: Tensor,
         segments: Tensor | None = None,
-        cache: list[LayerCache] | None = None,
+        cache: list[KVCache] | None = None,
         weights: list[Tensor] | None = None,
     ) -> Tensor:
-        """(B, T, C): what each position expects next. A logit is its match with an embedding."""
-        queries = ids.size(1)
-        keys = queries + (cache[0].length if cache else 0)
-        mask = masks.Mask.build(self.tril, queries, keys, segments)
-        positions = masks.positions(segments, queries, keys, ids.device)
+        T = ids.size(1)
+        S = T + (cache[0].length if cache else 0)
+        mask = Mask(T, S, segments, ids.device)
+        positions = masks.positions(segments, T, S, ids.device)
 
         x, rotate = self.positions(self.embedding(ids), positions)  # (B, T, C)
-        x = drop_out(x, self.dropout if self.training else 0)
+        x = self.dropout(x)
         for layer, block in enumerate(self.blocks):
             x = block(x, mask, rotate, cache[layer] if cache else None, weights)
-        output: Tensor = self.norm(x)
-        return output
+        hidden: Tensor = self.norm(x)
+        return hidden
+
+    def loss(self, ids: Tensor, segments: Tensor | None, loss_mask: Tensor) -> Tensor:
+        """The summed nats of each next token in (B, T + 1) ids, where the (B, T) mask is true."""
+        hidden = self.hidden_states(ids[:, :-1], segments)
+        return self.cross_entropy(hidden.flatten(0, 1), ids[:, 1:].flatten(), loss_mask.flatten())
+
+    def cross_entropy(self, hidden: Tensor, targets: Tensor, loss_mask: Tensor) -> Tensor:
+        logits = F.linear(hidden, self.output_weight).float()  # (B * T, V)
+        return F.cross_entropy(
+            logits, targets.where(loss_mask, -1), ignore_index=-1, reduction="sum"
+        )
+
+    def new_cache(self) -> list[KVCache]:
+        return [KVCache(self.spec.seq_len) for _ in self.blocks]
+
+    @property
+    def output_weight(self) -> Tensor:
+        return (self.lm_head or self.embedding).weight  # (V, C)
 
     @property
     def device(self) -> torch.device:
-        return self.tril.device
-
-    def new_cache(self) -> list[LayerCache]:
-        return [LayerCache(self.shape.seq_len) for _ in self.blocks]
-
-    def initialise(self, seed: int) -> None:
-        """Blocks start as the identity, which lets training begin at a high rate."""
-        generator = torch.Generator().manual_seed(seed)
-        # With tied embeddings, a token's first logit for itself is width x std. Keep that small.
-        embedding_std = min(0.05, 8 / self.shape.width)
-        for name, weight in self.named_parameters():
-            if name.endswith(("out.weight", "bias")):
-                nn.init.zeros_(weight)
-            elif weight.ndim == 2:
-                std = 0.5 * self.shape.width**-0.5 if "blocks" in name else embedding_std
-                nn.init.normal_(weight, std=std, generator=generator)
+        return self.embedding.weight.device

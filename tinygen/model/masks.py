@@ -1,27 +1,47 @@
 """Who may attend to whom. Every mask in tinygen is built here.
 
 A query sees a key if the key is not in its future, and both lie in the same *segment*. Segments
-cover everything besides causality: each record packed into a row is one, and so is a row's padding.
+cover everything besides causality: each record packed into a sequence is one, and so is padding.
 Since padding sees itself, no row of a mask is empty, and softmax never divides by zero.
 
 With a cache, the T queries are the last T of the S keys.
 """
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
 
-def causal_triangle(size: int) -> Tensor:
-    """(size, size): row t is true for columns 0 to t."""
-    return torch.tril(torch.ones(size, size, dtype=torch.bool))
+def causal_mask(queries: int, keys: int, device: torch.device | None = None) -> Tensor:
+    """(T, S): true up to and including each query's own position."""
+    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(diagonal=keys - queries)
 
 
-def left_padding(lengths: list[int], size: int) -> Tensor:
-    """(B, size) segments for rows of these lengths that all end in the same column."""
-    starts = max(lengths) - torch.tensor(lengths)
-    return (torch.arange(size) >= starts[:, None]).long()
+class Mask:
+    """One forward pass's mask, shared by every layer, and no larger than that pass."""
+
+    def __init__(
+        self, queries: int, keys: int, segments: Tensor | None, device: torch.device | None = None
+    ) -> None:
+        self.queries, self.keys, self.device = queries, keys, device
+        self.same_segment = None  # (B, 1, T, S), unless each sequence is one segment
+        if segments is not None:
+            self.same_segment = segments[:, None, -queries:, None] == segments[:, None, None, :]
+
+        # A fused kernel masks a square by itself, and a lone query sees every key.
+        needs_tensor = segments is not None or queries not in (1, keys)
+        self.is_causal = not needs_tensor and queries > 1
+        self.attn_mask: Tensor | None = None
+        if needs_tensor:
+            self.attn_mask = self.visible()
+
+    def visible(self) -> Tensor:
+        """(T, S) or (B, 1, T, S): true where the query may see the key."""
+        if self.attn_mask is not None:
+            return self.attn_mask
+        return self.within_segments(causal_mask(self.queries, self.keys, self.device))
+
+    def within_segments(self, causal: Tensor) -> Tensor:
+        return causal if self.same_segment is None else causal & self.same_segment
 
 
 def positions(segments: Tensor | None, queries: int, keys: int, device: torch.device) -> Tensor:
@@ -33,31 +53,7 @@ def positions(segments: Tensor | None, queries: int, keys: int, device: torch.de
     return (columns - (columns * opens).cummax(dim=1).values)[:, -queries:]
 
 
-@dataclass(frozen=True)
-class Mask:
-    """One pass's mask, made once and shared by every layer."""
-
-    queries: int
-    keys: int
-    same_segment: Tensor | None  # (B, 1, T, S), or None if each row is one segment
-    fused: Tensor | None  # the whole mask, or None where the fused kernel needs no tensor
-
-    @classmethod
-    def build(cls, triangle: Tensor, queries: int, keys: int, segments: Tensor | None) -> "Mask":
-        same_segment = None
-        if segments is not None:
-            same_segment = segments[:, None, -queries:, None] == segments[:, None, None, :]
-        mask = cls(queries, keys, same_segment, fused=None)
-        # The kernel's own triangle is right only when it is square. A lone query sees every key.
-        if segments is None and queries in (1, keys):
-            return mask
-        return cls(queries, keys, same_segment, fused=mask.visible(triangle))
-
-    @property
-    def is_plain_triangle(self) -> bool:
-        return self.fused is None and self.queries > 1
-
-    def visible(self, triangle: Tensor) -> Tensor:
-        """(T, S) or (B, 1, T, S): true where the query may see the key."""
-        past = triangle[self.keys - self.queries : self.keys, : self.keys]
-        return past if self.same_segment is None else past & self.same_segment
+def left_padding(lengths: list[int], size: int) -> Tensor:
+    """(B, size) segments for sequences of these lengths that all end in the same column."""
+    starts = max(lengths) - torch.tensor(lengths)
+    return (torch.arange(size) >= starts[:, None]).long()

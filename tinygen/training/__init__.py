@@ -1,1 +1,1 @@
-"""One update, the loop around it, and the processes that share it."""
+"""From a config to a trained run. Begin with `Trainer.step` in `trainer.py`."""

@@ -1,4 +1,4 @@
-"""Muon for the blocks' matrices, AdamW for the rest.
+"""Muon for the blocks' matrices, AdamW for the rest, and the learning rate's schedule.
 
 Both are written out here. torch.optim's Muon always computes in bf16, which most CPUs emulate
 twenty times slower, and constructing any of its optimizers adds two seconds to every start.
@@ -6,41 +6,65 @@ twenty times slower, and constructing any of its optimizers adds two seconds to 
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from tinygen.config.schema import Config
 from tinygen.model.decoder import Decoder
-from tinygen.planning.plan import Recipe
 
 Weights = dict[str, torch.nn.Parameter]
 
+BETAS = (0.9, 0.95)
+# Beside Muon, AdamW has little but embeddings to train, and a rare token's gradient is nearly all
+# noise between its appearances. In a short fine-tuning run, the usual momentum overshoots.
+QUICK_BETAS = (0.6, 0.99)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A straight line up, then a straight line down towards zero."""
+
+    start: int
+    end: int
+    warmup: int
+
+    def factor(self, step: int) -> float:
+        """The share of the peak learning rate for the update that follows `step` others."""
+        done, length = step - self.start, self.end - self.start
+        if done < self.warmup:
+            return (done + 1) / self.warmup
+        return (length - done) / (length - self.warmup)  # never zero
+
 
 class Optimizer:
-    def __init__(self, decoder: Decoder, recipe: Recipe, pretrained: bool = False) -> None:
-        weights = dict(decoder.named_parameters())
+    def __init__(self, decoder: Decoder, config: Config) -> None:
+        self.config = train = config.train
+        weights = {name: w for name, w in decoder.named_parameters() if w.requires_grad}
         matrices = {name: w for name, w in weights.items() if w.ndim == 2}
-        with_muon = recipe.optimizer == "muon"
+        with_muon = train.optimizer == "muon"
         for_muon = {n: w for n, w in matrices.items() if with_muon and n.startswith("blocks.")}
         for_adamw = {name: w for name, w in weights.items() if name not in for_muon}
-        self.recipe = recipe
-        self.muon = Muon(for_muon, torch.bfloat16 if recipe.precision == "bf16" else torch.float32)
-        adamw = EmbeddingAdamW if with_muon else FineTuningAdamW if pretrained else AdamW
-        self.adamw = adamw(for_adamw)
+
+        dtype = torch.bfloat16 if train.precision == "bf16" else torch.float32
+        stacked = {name: decoder.spec.qkv_sizes for name in for_muon if ".qkv." in name}
+        self.muon = Muon(for_muon, stacked, dtype)
+        betas = QUICK_BETAS if with_muon or config.model.pretrained else BETAS
+        self.adamw = AdamW(for_adamw, betas, by_rows=with_muon)
         self.decayed = [
-            (weight, recipe.muon_lr if name in for_muon else recipe.lr)
-            for name, weight in matrices.items()
+            (w, train.muon_lr if n in for_muon else train.lr) for n, w in matrices.items()
         ]
 
     @torch.no_grad()
-    def update(self, step: int, rate_factor: float) -> None:
+    def step(self, step: int, lr_factor: float) -> None:
         """`step` counts from 1."""
-        decay = rate_factor * self.recipe.weight_decay
+        decay = lr_factor * self.config.weight_decay
         torch._foreach_mul_(
-            [weight for weight, _ in self.decayed], [1 - rate * decay for _, rate in self.decayed]
+            [weight for weight, _ in self.decayed], [1 - lr * decay for _, lr in self.decayed]
         )
-        self.muon.update(self.recipe.muon_lr * rate_factor)
-        self.adamw.update(self.recipe.lr * rate_factor, step)
+        self.muon.step(self.config.muon_lr * lr_factor)
+        self.adamw.step(self.config.lr * lr_factor, step)
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors, by name: copy out of them to save, and into them to restore."""
@@ -57,30 +81,32 @@ class Muon:
 
     MOMENTUM = 0.85
 
-    def __init__(self, weights: Weights, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, weights: Weights, stacked: dict[str, list[int]], dtype: torch.dtype) -> None:
+        """`stacked` gives the heights of the parts of any matrix that is several."""
         self.weights: list[Tensor] = list(weights.values())
+        self.heights = [stacked.get(name, [len(weight)]) for name, weight in weights.items()]
         self.momenta = _zeros_like(weights)
         self.dtype = dtype
 
-    def update(self, rate: float) -> None:
+    def step(self, lr: float) -> None:
         if not self.weights:
             return
         momenta, gradients = list(self.momenta.values()), _gradients(self.weights)
         torch._foreach_lerp_(momenta, gradients, 1 - self.MOMENTUM)
-        nesterov = _pieces(torch._foreach_lerp(gradients, momenta, self.MOMENTUM))
-        for shape, weights in _pieces(self.weights).items():
-            steps = orthogonalise(torch.stack(nesterov[shape]).to(self.dtype))
-            torch._foreach_add_(weights, steps.float().unbind(), alpha=-rate)
+        nesterov = self._pieces(torch._foreach_lerp(gradients, momenta, self.MOMENTUM))
+        for shape, weights in self._pieces(self.weights).items():
+            updates = orthogonalise(torch.stack(nesterov[shape]).to(self.dtype))
+            torch._foreach_add_(weights, updates.float().unbind(), alpha=-lr)
 
-
-def _pieces(matrices: Iterable[Tensor]) -> dict[torch.Size, list[Tensor]]:
-    """Views, grouped by shape. A tall matrix is several stacked, such as query, key and value,
-    whose gradients differ in size. Cut into squares, each gets a full step."""
-    groups = defaultdict(list)
-    for matrix in matrices:
-        for piece in matrix.split(matrix.size(1)):
-            groups[piece.shape].append(piece)
-    return groups
+    def _pieces(self, matrices: Iterable[Tensor]) -> dict[torch.Size, list[Tensor]]:
+        """Views, grouped by shape. The gradients of query, key and value differ in size, as do
+        those along any tall matrix. Cut apart and into squares, each gets a full step."""
+        groups = defaultdict(list)
+        for matrix, heights in zip(matrices, self.heights, strict=True):
+            for part in matrix.split(heights):
+                for piece in part.split(matrix.size(1)):
+                    groups[piece.shape].append(piece)
+        return groups
 
 
 def orthogonalise(matrices: Tensor, iterations: int = 4) -> Tensor:
@@ -104,44 +130,28 @@ def _size(matrices: Tensor) -> Tensor:
 
 
 class AdamW:
-    BETAS = (0.9, 0.95)
     EPSILON = 1e-10
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, betas: tuple[float, float], by_rows: bool) -> None:
+        """With `by_rows`, each row of an embedding has one step size, as a whole."""
         self.weights: list[Tensor] = list(weights.values())
         self.means = _zeros_like(weights)
         self.squares = _zeros_like(weights)
+        self.betas, self.by_rows = betas, by_rows
 
-    def update(self, rate: float, step: int) -> None:
-        mean_beta, square_beta = self.BETAS
+    def step(self, lr: float, step: int) -> None:
+        beta1, beta2 = self.betas
         means, squares = list(self.means.values()), list(self.squares.values())
         gradients = _gradients(self.weights)
-        torch._foreach_lerp_(means, gradients, 1 - mean_beta)
-        torch._foreach_mul_(squares, square_beta)
-        torch._foreach_addcmul_(squares, gradients, gradients, 1 - square_beta)
-        spreads = torch._foreach_sqrt(self.pooled(squares))
-        torch._foreach_add_(spreads, self.EPSILON)
-        unbiased_rate = rate * (1 - square_beta**step) ** 0.5 / (1 - mean_beta**step)
-        torch._foreach_addcdiv_(self.weights, means, spreads, -unbiased_rate)
-
-    def pooled(self, squares: list[Tensor]) -> list[Tensor]:
-        return squares
-
-
-class EmbeddingAdamW(AdamW):
-    """Beside Muon, AdamW has little but embeddings to train. A rare token's gradient is nearly all
-    noise between its appearances, so its spread is taken over longer, and over its whole row."""
-
-    BETAS = (0.6, 0.99)
-
-    def pooled(self, squares: list[Tensor]) -> list[Tensor]:
-        return [s.mean(dim=1, keepdim=True) if s.ndim == 2 else s for s in squares]
-
-
-class FineTuningAdamW(AdamW):
-    """In a run of a hundred steps, the usual momentum overshoots for a good part of it."""
-
-    BETAS = (0.6, 0.99)
+        torch._foreach_lerp_(means, gradients, 1 - beta1)
+        torch._foreach_mul_(squares, beta2)
+        torch._foreach_addcmul_(squares, gradients, gradients, 1 - beta2)
+        if self.by_rows:
+            squares = [s.mean(dim=1, keepdim=True) if s.ndim == 2 else s for s in squares]
+        denominators = torch._foreach_sqrt(squares)
+        torch._foreach_add_(denominators, self.EPSILON)
+        step_size = lr * (1 - beta2**step) ** 0.5 / (1 - beta1**step)  # with bias correction
+        torch._foreach_addcdiv_(self.weights, means, denominators, -step_size)
 
 
 def _zeros_like(weights: Weights) -> dict[str, Tensor]:
@@ -149,4 +159,4 @@ def _zeros_like(weights: Weights) -> dict[str, Tensor]:
 
 
 def _gradients(weights: list[Tensor]) -> list[Tensor]:
-    return [weight.grad for weight in weights if weight.grad is not None]
+    return [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]

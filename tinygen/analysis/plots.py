@@ -1,0 +1,255 @@
+"""Charts of runs and pictures of attention.
+
+Users' text is drawn as written: never as mathematics, and never as empty boxes.
+"""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import matplotlib
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure, FigureBase
+from matplotlib.font_manager import FontEntry, findSystemFonts, fontManager, get_font
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from numpy.typing import NDArray
+
+from tinygen.analysis.attention import Attention
+from tinygen.runs.checkpoint import Manifest
+from tinygen.runs.metrics import StepMetrics, best_step
+from tinygen.training.auto import WHOLE_SEQUENCES_EVERY
+
+log = logging.getLogger(__name__)
+
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444")
+POINTS = 150  # steps are averaged down to this many
+WARM_UP_SHARE = 0.05  # of the steps: their loss may run off the top
+WIDTH = 13  # inches
+MASKED = "#e8e8e8"
+WEIGHTS = colormaps["Blues"].with_extremes(bad=MASKED)
+SCORES = colormaps["RdBu"].with_extremes(bad=MASKED)
+MOST_WITH_NUMBERS = 12  # tokens
+MOST_LABELS = 110  # that fit side by side across the picture
+MAX_LABEL_CHARS = 14
+DEFAULT_FAMILY = "DejaVu Sans"  # comes with matplotlib
+
+
+class History(NamedTuple):
+    """The page has the legend, where any script can be shown."""
+
+    rows: list[StepMetrics]
+    colour: str
+    before: Manifest | None = None  # a pretrained model's scores, at step 0
+
+
+def loss_curves(histories: Sequence[History]) -> Figure:
+    """In nats per token, and beside that in bits per byte, which compares across tokenizers."""
+    has_bits = any(row.val_bits_per_byte for each in histories for row in each.rows)
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    nats, *bits = figure.subplots(1, 1 + has_bits, squeeze=False)[0]
+    settled = [0.1]
+    for rows, colour, before in histories:
+        scored: list[StepMetrics | Manifest] = [before, *rows] if before else [*rows]
+        steps, losses = _averaged(rows, [row.loss for row in rows])
+        nats.plot(steps, losses, color=colour, alpha=0.45, linewidth=1.2)
+        held_out = _plot_held_out(nats, {row.step: row.val_loss for row in scored}, colour)
+        settled += [*losses[int(WARM_UP_SHARE * len(losses)) :], *held_out]
+        for axes in bits:
+            _plot_held_out(axes, {row.step: row.val_bits_per_byte for row in scored}, colour)
+    nats.set_ylim(top=1.06 * max(settled))
+    _dress(nats, "Loss, in nats per token")
+    for axes in bits:
+        _dress(axes, "Held-out bits per byte")
+    return figure
+
+
+def speed_curves(histories: Sequence[History]) -> Figure:
+    figure = Figure(figsize=(10, 2.2), layout="constrained")
+    axes = figure.subplots()
+    for rows, colour, _ in histories:
+        steps, tokens = _averaged(rows, [row.tokens for row in rows])
+        _, seconds = _averaged(rows, [max(row.seconds, 1e-6) for row in rows])
+        axes.plot(steps, np.divide(tokens, seconds), color=colour, linewidth=1.2)
+    axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    _dress(axes, "Tokens per second")
+    return figure
+
+
+def _plot_held_out(axes: Axes, by_step: dict[int, float | None], colour: str) -> list[float]:
+    scores = {step: score for step, score in by_step.items() if score is not None}
+    if scores:
+        best = best_step(scores)
+        axes.plot([*scores], [*scores.values()], "o-", color=colour, markersize=3.5)
+        axes.plot(best, scores[best], "*", color=colour, markersize=16, markeredgecolor="white")
+    return [*scores.values()]
+
+
+def _averaged(rows: list[StepMetrics], values: Sequence[float]) -> tuple[list[float], list[float]]:
+    rounds = (
+        len(rows) // (WHOLE_SEQUENCES_EVERY * POINTS) + 1
+    )  # each with its short and whole sequences
+    size = 1 if len(rows) <= POINTS else WHOLE_SEQUENCES_EVERY * rounds
+    groups = [slice(first, first + size) for first in range(0, len(rows), size)]
+    return [rows[group][-1].step for group in groups], [fmean(values[group]) for group in groups]
+
+
+def _dress(axes: Axes, title: str) -> None:
+    axes.set_title(title, loc="left", fontsize=11)
+    axes.set_xlabel("step")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.grid(color="0.92")
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def attention_picture(attention: Attention, layer: int, head: int) -> Figure:
+    mention_missing_fonts(attention.labels)
+    heights = [WIDTH / 3 + 0.7, _grid_height(attention)]
+    figure = Figure(figsize=(WIDTH, sum(heights)), layout="constrained")
+    grid = figure.add_gridspec(2, height_ratios=heights)
+    top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
+    _draw_stages(top, attention, layer, head)
+    bottom.suptitle("The weights of every head, shaded by their square root", fontsize=14)
+    _draw_every_head(bottom, attention)
+    return figure
+
+
+def every_head(attention: Attention) -> Figure:
+    figure = Figure(figsize=(WIDTH, _grid_height(attention)), layout="constrained")
+    _draw_every_head(figure, attention)
+    return figure
+
+
+def _grid_height(attention: Attention) -> float:
+    layers, heads = attention.weights.shape[:2]
+    return float(min((WIDTH - 1.5) * layers / max(heads, 3), 3 * WIDTH) + 1.5)
+
+
+def _draw_stages(figure: FigureBase, attention: Attention, layer: int, head: int) -> None:
+    figure.suptitle(f"Layer {layer}, head {head}: each row looks at the columns", fontsize=14)
+    scores, weights = (each[layer - 1, head - 1] for each in (attention.scores, attention.weights))
+    visible, size = attention.visible[layer - 1], len(attention.labels)
+    limit = float(np.abs(scores).max()) or 1
+    as_scores = {"cmap": SCORES, "vmin": -limit, "vmax": limit}
+    as_weights = {"cmap": WEIGHTS, "vmin": 0, "vmax": 1}
+    stages: list[tuple[str, NDArray[Any], dict[str, Any], str]] = [
+        ("1. Scores: query · key / √D", scores, as_scores, ".1f"),
+        ("2. The future at minus infinity", np.where(visible, scores, -np.inf), as_scores, ".1f"),
+        ("3. Weights, after softmax", weights, as_weights, ".2f"),
+    ]
+    for axes, (title, values, colours, digits) in zip(figure.subplots(1, 3), stages, strict=True):
+        image = axes.imshow(values, **colours)
+        axes.set_title(title, fontsize=11)
+        _label(axes, attention.labels, range(size), range(size), points=min(10, 220 / size))
+        if size <= MOST_WITH_NUMBERS:
+            _write_values(axes, values, digits, is_dark=lambda v, c=colours: v > 0.55 * c["vmax"])
+        else:
+            figure.colorbar(image, shrink=0.5, pad=0.01)
+
+
+def _write_values(
+    axes: Axes, values: NDArray[Any], digits: str, is_dark: Callable[..., bool]
+) -> None:
+    for (row, column), value in np.ndenumerate(values):
+        text = (
+            "−∞" if np.isinf(value) else format(value, digits).replace("-", "−") if value else "0"
+        )
+        colour = "white" if np.isfinite(value) and is_dark(abs(value)) else "0.2"
+        size = min(11, 84 / len(values))
+        axes.text(column, row, text, ha="center", va="center", color=colour, fontsize=size)
+
+
+def _draw_every_head(figure: FigureBase, attention: Attention) -> None:
+    """As one image, since GPT-2 XL has 1,200 heads."""
+    layers, heads, size, _ = attention.weights.shape
+    pitch = size + max(1, size // 10)
+    tiles = np.zeros((layers, heads, pitch, pitch, 4))  # what is left over is transparent
+    shown = np.where(attention.visible[:, None], attention.weights, np.nan)
+    tiles[:, :, :size, :size] = WEIGHTS(np.sqrt(shown))  # the root keeps small weights in sight
+    axes = figure.subplots()
+    axes.imshow(
+        tiles.swapaxes(1, 2).reshape(layers * pitch, heads * pitch, 4), interpolation="nearest"
+    )
+
+    is_legible = max(heads, layers / 3) * pitch <= MOST_LABELS
+    rows, columns = (
+        [tile * pitch + token for tile in range(count) for token in range(size) if is_legible]
+        for count in (layers, heads)
+    )
+    _label(axes, attention.labels, rows, columns, points=min(10, 700 / (heads * pitch)))
+    top, right = axes.secondary_xaxis("top"), axes.secondary_yaxis("right")
+    for side, name, count in ((top, "head", heads), (right, "layer", layers)):
+        names = [f"{name} {n}" if heads <= 12 or n == 1 else str(n) for n in range(1, count + 1)]
+        side.set_ticks(np.arange(count) * pitch + (size - 1) / 2, names)
+        side.tick_params(length=0)
+        side.spines[:].set_visible(False)
+
+
+def _label(
+    axes: Axes, labels: list[str], rows: Sequence[int], columns: Sequence[int], points: float
+) -> None:
+    short = [t if len(t) <= MAX_LABEL_CHARS else t[: MAX_LABEL_CHARS - 1] + "…" for t in labels]
+    texts, style = lettered(short)
+    style["fontsize"] = max(1, points)
+    axes.set_yticks(rows, texts * (len(rows) // len(texts)), **style)
+    axes.set_xticks(columns, texts * (len(columns) // len(texts)), rotation=90, **style)
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+
+
+def lettered(texts: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """The texts, with code points for what cannot be drawn, and the style to draw them in."""
+    families = {char: _family_with(char) for char in sorted(set("".join(texts)))}
+    is_for_browser = matplotlib.rcParams["svg.fonttype"] == "none"
+    drawable = {c for c in families if c.isprintable() and (families[c] or is_for_browser)}
+    shown = ["".join(c if c in drawable else f"<U+{ord(c):X}>" for c in text) for text in texts]
+    needed = dict.fromkeys([DEFAULT_FAMILY, *filter(None, families.values()), "sans-serif"])
+    return shown, {"fontfamily": [*needed], "parse_math": False}
+
+
+def mention_missing_fonts(texts: Sequence[str]) -> None:
+    if any(char.isprintable() and not _family_with(char) for char in "".join(texts)):
+        log.warning(
+            "Characters that no usable font has are drawn as <U+...>. Install one that has them, "
+            "such as Noto Sans CJK, or for emoji the black and white Noto Emoji or Symbola."
+        )
+
+
+@contextmanager
+def lettered_by_the_browser() -> Iterator[None]:
+    """An SVG then holds its text as text, and a browser has fonts for every script and emoji."""
+    with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        yield
+
+
+@cache
+def _family_with(char: str) -> str | None:
+    if char.isascii():
+        return DEFAULT_FAMILY
+    for font in _regular_fonts():
+        with suppress(OSError):  # uninstalled since matplotlib listed it
+            if get_font(font.fname).get_char_index(ord(char)):
+                return font.name
+    return None
+
+
+@cache
+def _regular_fonts() -> list[FontEntry]:
+    # matplotlib lists the fonts once, and so would miss one that was installed on our advice.
+    for path in set(findSystemFonts()) - {font.fname for font in fontManager.ttflist}:
+        with suppress(OSError, RuntimeError):  # it cannot use colour emoji, for one
+            fontManager.addfont(path)
+    regular = [
+        font
+        for font in fontManager.ttflist
+        # Last Resort draws every character, as a box.
+        if (font.style, font.weight) == ("normal", 400) and "Last Resort" not in font.name
+    ]
+    return sorted(regular, key=lambda f: (f.name != DEFAULT_FAMILY, "Sans" not in f.name, f.name))

@@ -1,0 +1,264 @@
+"""Commands that look at a model or hand it on: `eval`, `report`, `check`, `attention`, `export`."""
+
+import shutil
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from tinygen import files, formatting
+from tinygen.cli import console, options
+from tinygen.errors import TinygenError, UsageError
+
+if TYPE_CHECKING:
+    from tinygen.analysis.demo import Trial
+
+SAMPLE_CHARS = 44
+MORAL = """
+Losses are in nats per token of held-out text. Teacher-forced, a model is given
+the whole text at once, and a wrong mask lets it read its answers. Token by
+token, as in sampling, there are none.
+"""
+PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def evaluate(
+    model: options.Model = None,
+    data: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="Text to score. Default: the run's held-out text."),
+    ] = None,
+    assignments: options.Set = None,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Score a model on text: loss and bits per byte, beside bzip2.
+
+    \b
+    Examples:
+      tinygen eval
+      tinygen eval checkpoints/book --data sequel.txt --set data.encoding=cp1252
+    """
+    from tinygen import api
+    from tinygen.config.load import parse_assignments
+
+    overrides = parse_assignments(assignments or ())
+    score, bzip2, primed = api.evaluate(model, data or (), overrides, options.chosen(device))
+    if as_json:
+        rivals = {"bzip2": bzip2._asdict(), "primed_bzip2": primed and primed._asdict()}
+        console.write_json(asdict(score) | {"perplexity": score.perplexity} | rivals)
+        return
+    lines = {
+        "Loss": f"{score.loss:.4f} nats per token, over {score.tokens:,} tokens",
+        "Perplexity": f"{score.perplexity:,.2f}",
+    }
+    if score.bits_per_byte is not None:
+        lines["Score"] = f"{score.bits_per_byte:.4f} bits per byte"
+    if score.unknown_rate is not None:
+        lines["Unknown"] = f"{score.unknown_rate:.2%} of tokens"
+    unit = "bits per byte" if bzip2.bits_per_byte else "nats per token"
+    lines["bzip2"] = f"{bzip2.bits_per_byte or bzip2.loss:.4f} {unit}"
+    if primed:
+        lines["bzip2"] += f", or {primed.bits_per_byte or primed.loss:.4f} after the training text"
+    console.write("".join(console.labelled(label, text) + "\n" for label, text in lines.items()))
+
+
+def report(
+    runs: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="RUN", help="Several are compared. Default: the newest run."),
+    ] = None,
+    out: Annotated[
+        Path, typer.Option(metavar="HTML", help="A new file, or an earlier report to replace.")
+    ] = Path("report.html"),
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Write a page on how a run is going.
+
+    \b
+    Examples:
+      tinygen report
+      tinygen report checkpoints/book checkpoints/book-2 --out both.html
+    """
+    from tinygen import api
+
+    inspections = api.report(runs or (), out, options.chosen(device))
+    if as_json:
+        verdicts = [{"run": str(each.run.path)} | each.verdict._asdict() for each in inspections]
+        console.write_json({"out": str(out), "verdicts": verdicts})
+        return
+    for each in inspections:
+        console.write(f"{each.run.path.name}: {each.verdict.headline}.\n  {each.verdict.reason}\n")
+    console.write(f"Wrote {out}\n")
+
+
+def check(
+    model: options.Model = None,
+    demo: Annotated[
+        bool, typer.Option("--demo", help="Train four tiny models, three with a broken mask.")
+    ] = False,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Prove that no position sees its future.
+
+    \b
+    Examples:
+      tinygen check
+      tinygen check --demo
+    """
+    from tinygen import api
+
+    if demo and model:
+        raise UsageError(f"--demo trains its own models, so leave out {model}.")
+    if demo:
+        _demonstrate(as_json)
+        return
+    findings = api.check(model, options.chosen(device))
+    passed = all(finding.passed for finding in findings)
+    if as_json:
+        console.write_json({"passed": passed, "checks": [each._asdict() for each in findings]})
+    else:
+        for each in findings:
+            console.write(
+                f"{'pass' if each.passed else 'FAIL'}  {each.claim}\n      {each.evidence}\n"
+            )
+    if not passed:
+        raise TinygenError(
+            "This model's scores cannot be trusted. The fault is in tinygen or PyTorch, not in "
+            "your data: see whether --device cpu fails too, and report it."
+        )
+
+
+def attention(
+    prompt: Annotated[str, typer.Option(metavar="TEXT", help="Up to 64 tokens.")],
+    model: options.Model = None,
+    layer: Annotated[int, typer.Option(min=1, metavar="N", help="Counting from 1.")] = 1,
+    head: Annotated[int, typer.Option(min=1, metavar="N", help="Counting from 1.")] = 1,
+    out: Annotated[
+        Path | None, typer.Option(metavar="PNG", help="Also draw every head, in this new file.")
+    ] = None,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Show what each token of a prompt attends to.
+
+    \b
+    Examples:
+      tinygen attention --prompt "this is a prompt"
+      tinygen attention --prompt "this is a prompt" --layer 2 --head 3 --out heads.png
+    """
+    from tinygen import api
+
+    if out:
+        files.refuse_existing(out)
+        if out.suffix.lower() not in PICTURE_SUFFIXES:
+            raise UsageError(f"--out {out} should end in {' or '.join(PICTURE_SUFFIXES)}.")
+    seen = api.attention(model, prompt, options.chosen(device))
+    seen.require_head(layer, head)
+    weights = seen.weights[layer - 1, head - 1].tolist()
+    if as_json:
+        console.write_json(
+            {"layer": layer, "head": head, "tokens": seen.labels, "weights": weights}
+        )
+    else:
+        layers, heads = seen.weights.shape[:2]
+        console.say(f"Layer {layer} of {layers}, head {head} of {heads}. Each row adds up to one.")
+        if seen.first_head_is_wired and layer == head == 1:
+            console.say("This head is wired to look one token back in any prompt. Try --head 2.")
+        console.write(_triangle(seen.labels, weights))
+    if out:
+        from tinygen.analysis.plots import attention_picture
+
+        with files.staged(out) as draft:
+            attention_picture(seen, layer, head).savefig(draft, format=out.suffix[1:], dpi=130)
+        console.say(f"Wrote {out}")
+
+
+def export(
+    out: Annotated[Path, typer.Option(metavar="PATH", help="The new folder or file.")],
+    model: options.Model = None,
+    export_format: Annotated[
+        Literal["hf", "gguf"] | None,
+        typer.Option(
+            "--format",
+            help="A folder for transformers, or a file for llama.cpp. Default: as --out suggests.",
+        ),
+    ] = None,
+    dtype: Annotated[
+        Literal["f32", "f16"], typer.Option(help="For gguf. f16 halves the file.")
+    ] = "f32",
+    force: Annotated[bool, typer.Option("--force", help="Overwrite files at --out.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write a model out for transformers, llama.cpp or Ollama.
+
+    \b
+    Examples:
+      tinygen export --out my-model
+      tinygen export checkpoints/book --dtype f16 --out book.gguf
+    """
+    from tinygen import api
+    from tinygen.hf.export import format_for
+
+    export_format = format_for(out, export_format, dtype)
+    api.export(model, out=out, format=export_format, dtype=dtype, force=force)
+    if as_json:
+        console.write_json({"out": str(out), "format": export_format, "dtype": dtype})
+    else:
+        kind = "a GGUF file" if export_format == "gguf" else "a Hugging Face folder"
+        console.write(f"Wrote {formatting.path(out)}, {kind}.\n")
+
+
+def _demonstrate(as_json: bool) -> None:
+    from tinygen.analysis.demo import MASKS, trials
+
+    console.say(f"Training {len(MASKS)} tiny models on the Python reference, for about a minute.")
+    done = []
+    for trial in trials():
+        done.append(trial)
+        console.say(f"{len(done)}/{len(MASKS)}  mask: {trial.mask}")
+    if as_json:
+        verdicts = [{"findings": [each._asdict() for each in t.findings]} for t in done]
+        console.write_json([t._asdict() | v for t, v in zip(done, verdicts, strict=True)])
+        return
+    heading = ("mask", "teacher-forced", "token by token", "sample", "verdict")
+    console.write(
+        console.table([heading, *map(_row, done)], "<>>", width=console.width_of(sys.stdout))
+    )
+    console.write(MORAL)
+
+
+def _row(trial: "Trial") -> tuple[str, ...]:
+    failed = [finding for finding in trial.findings if not finding.passed]
+    return (
+        trial.mask,
+        f"{trial.teacher_forced_loss:.2f}",
+        f"{trial.token_by_token_loss:.2f}",
+        " ".join(trial.sample.split())[:SAMPLE_CHARS],
+        f"FAIL: {failed[0].evidence}" if failed else "pass",
+    )
+
+
+def _triangle(labels: list[str], weights: list[list[float]]) -> str:
+    """The future is left blank only if its weight really is zero."""
+
+    rows = [
+        [f"{weight:.2f}" if weight or key <= query else "" for key, weight in enumerate(row)]
+        for query, row in enumerate(weights)
+    ]
+    align = "<" + ">" * len(labels)
+    wide = console.table(
+        [["", *labels], *([a, *b] for a, b in zip(labels, rows, strict=True))], align
+    )
+    if max(map(len, wide.splitlines())) <= shutil.get_terminal_size((120, 0)).columns:
+        return wide
+    numbers = [str(number) for number in range(1, len(labels) + 1)]
+    narrow = [
+        [f"{number:>2} {label}", *(cell.removeprefix("0")[:3] for cell in row)]
+        for number, label, row in zip(numbers, labels, rows, strict=True)
+    ]
+    return console.table([["", *numbers], *narrow], align, gap=1)

@@ -1,1 +1,0 @@
-"""files -> documents -> tokenizer -> tokens -> batches. Everything streams; no torch."""

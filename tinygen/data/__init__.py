@@ -1,0 +1,1 @@
+"""files -> documents -> tokens -> batches. Everything streams, and nothing needs torch."""

@@ -1,0 +1,307 @@
+"""A corpus as training reads it, and how it is prepared from the files."""
+
+import hashlib
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from filelock import FileLock
+from pydantic import BaseModel
+
+from tinygen import files, formatting
+from tinygen.config.load import is_local, load_config
+from tinygen.config.schema import AUTO, Config, DataConfig, Format, TokenizerConfig
+from tinygen.data.download import Progress, silent
+from tinygen.data.kinds import KINDS, MUSIC, TEXT, Kind
+from tinygen.data.sources import CACHE, Sources, find_sources
+from tinygen.data.split import Split, read_chunks, survey
+from tinygen.data.tokenizer import (
+    Tokenizer,
+    adopt_tokenizer,
+    fixed_tokenizer,
+    infer_kind,
+    read_backend,
+    sample_evenly,
+    train_tokenizer,
+)
+from tinygen.data.tokens import BOUNDS_TYPE, Chunk, Tokens, TokenWriter, encode_in_memory, id_type
+from tinygen.errors import TinygenError, UnusableFileError, UsageError
+
+log = logging.getLogger(__name__)
+
+SUMMARY_FILE = "corpus.json"
+TOKENIZER_FILE = "tokenizer.json"
+CACHE_VERSION = 3  # raise it when the same files and settings should give other tokens
+MIN_TRAIN_BYTES = 32
+PROGRESS_CHARS = 1 << 18
+
+
+class Summary(BaseModel):
+    kind: str | None = None  # stored since format 4
+    format: Format | None  # None for a mixture of CSV and JSON Lines
+    documents: int
+    train_bytes: int
+    val_bytes: int
+    fingerprint: str  # of the text as read
+    source_digest: str  # of the files as stored
+    unseen_tokens: list[int]  # in the vocabulary, but nowhere in the training split
+    split_special_tokens: bool = True
+    notes: list[str]
+    checksums: dict[str, str]
+
+
+class Corpus:
+    """A folder with a tokenizer and both encoded splits: a cache entry, or a run's `tokens/`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @cached_property
+    def summary(self) -> Summary:
+        return Summary.model_validate_json((self.folder / SUMMARY_FILE).read_bytes())
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(
+            read_backend(self.folder / TOKENIZER_FILE), self.summary.split_special_tokens
+        )
+
+    @cached_property
+    def kind(self) -> Kind:
+        return KINDS[self.summary.kind] if self.summary.kind else infer_kind(self.tokenizer)
+
+    @cached_property
+    def train(self) -> Tokens:
+        return self._map("train", self.summary.train_bytes)
+
+    @cached_property
+    def val(self) -> Tokens | None:
+        tokens = self._map("val", self.summary.val_bytes)
+        return tokens if tokens.text_tokens else None
+
+    @property
+    def text_bytes(self) -> int:
+        return self.summary.train_bytes + self.summary.val_bytes
+
+    @property
+    def text_tokens(self) -> int:
+        return self.train.text_tokens + (self.val.text_tokens if self.val else 0)
+
+    def find_damage(self) -> str | None:
+        try:
+            return files.find_damage(self.folder, self.summary.checksums)
+        except (FileNotFoundError, ValueError):
+            return f"{SUMMARY_FILE} is missing or unreadable"
+
+    def _map(self, side: str, text_bytes: int) -> Tokens:
+        ids = np.memmap(self.folder / f"{side}.ids", id_type(self.tokenizer), mode="r")
+        bounds = np.memmap(self.folder / f"{side}.bounds", BOUNDS_TYPE, mode="r")
+        return Tokens(np.asarray(ids), np.asarray(bounds), text_bytes, self.kind.is_records)
+
+
+class BaseTokenizer(NamedTuple):
+    """How the model that is being fine-tuned needs its corpus prepared."""
+
+    path: Path
+    kind: Kind
+    split_special_tokens: bool
+    max_held_out_bytes: int
+
+
+def prepare(
+    config: Config, progress: Progress = silent, base: BaseTokenizer | None = None
+) -> Corpus:
+    """The tokenizer step: read, split, train the tokenizer, encode. Its result is cached."""
+    sources = find_sources(config.data, progress)
+    sources.report_skipped()
+    digest = sources.digest()
+    entry = CACHE.resolve() / _cache_key(config, digest, base)
+    folder = entry / "tokens"
+    entry.mkdir(parents=True, exist_ok=True)
+    with FileLock(entry / "lock"):  # a second process waits, and then finds the work done
+        files.clear_drafts(entry)
+        if folder.exists() and Corpus(folder).find_damage():
+            files.discard(folder)
+        if not folder.exists():
+            with files.staged(folder) as draft:
+                _build(draft, config, sources, digest, base, progress)
+    corpus = Corpus(folder)
+    for note in corpus.summary.notes:
+        log.warning(note)
+    return corpus
+
+
+def read_for_scoring(data: DataConfig, tokenizer: Tokenizer, kind: Kind) -> Tokens:
+    """All of `data.source`, with no split. A records model takes a text file as lines."""
+    sources = find_sources(data, silent)
+    _require_same_vocabulary(sources, kind)
+    if kind.is_records and sources.kind is TEXT and data.format == AUTO:
+        return read_for_scoring(data.model_copy(update={"format": "lines"}), tokenizer, kind)
+    sources.report_skipped()
+    found = survey(sources, data, silent)
+    for note in found.notes if sources.kind is not TEXT else ():  # text's are advice for training
+        log.warning(note)
+    chunks = (chunk for file in found.train for chunk in read_chunks(file, data))
+    return encode_in_memory(chunks, tokenizer, kind)
+
+
+def peek(source: str) -> Kind:
+    """What a corpus seems to be, without downloading it. Raises if its start does not read."""
+    if not is_local(source):
+        return TEXT
+    data = load_config({"data.source": source}).data
+    first = find_sources(data, silent).train[0]
+    with suppress(UnusableFileError):
+        next(first.read(data), None)
+    return first.kind
+
+
+def _cache_key(config: Config, digest: str, base: BaseTokenizer | None) -> str:
+    path = config.tokenizer.path
+    if path and not Path(path).is_file():
+        raise UsageError(f"There is no file {path} (tokenizer.path). Name a tokenizer.json.")
+    ready = base.path if base else path
+    tokenizer = (
+        ready and files.sha256(Path(ready)),
+        config.tokenizer.kind,
+        config.tokenizer.vocab_size,
+    )
+    reading = config.data.model_copy(update={"source": (), "val_source": (), "sha256": None})
+    identity = repr((CACHE_VERSION, digest, reading, tokenizer, base and base[2:]))
+    return hashlib.sha256(identity.encode()).hexdigest()[:24]
+
+
+def _build(
+    folder: Path,
+    config: Config,
+    sources: Sources,
+    digest: str,
+    base: BaseTokenizer | None,
+    progress: Progress,
+) -> None:
+    found = survey(sources, config.data, progress)
+    _require_text(sum(file.bytes for file in found.train), config.data)
+    split = Split(found, config.data, base.max_held_out_bytes if base else math.inf)
+    tokenizer = _tokenizer_for(config.tokenizer, sources, split, base, progress)
+
+    folder.mkdir()
+    (folder / TOKENIZER_FILE).write_bytes(tokenizer.to_json().encode())
+    train, val = _encode(_watched(split, "Encoding", progress), tokenizer, folder)
+    if not train.text_bytes:
+        _require_text(0, config.data)
+    if set(train.seen.nonzero()[0]) <= {tokenizer.separator, tokenizer.unknown}:
+        raise UsageError("The tokenizer knows no word of the corpus. Check tokenizer.path.")
+    if sources.digest() != digest:
+        raise TinygenError(
+            "The corpus changed while it was being read. Try again once it is still."
+        )
+
+    formats = {file.format for file in sources.train + sources.val}
+    summary = Summary(
+        kind=sources.kind.name,
+        format=formats.pop() if len(formats) == 1 else None,
+        documents=sum(file.documents for file in found.train + found.val),
+        train_bytes=train.text_bytes,
+        val_bytes=val.text_bytes,
+        fingerprint=found.fingerprint,
+        source_digest=digest,
+        unseen_tokens=(~train.seen).nonzero()[0].tolist(),
+        split_special_tokens=tokenizer.split_special_tokens,
+        notes=found.notes + _split_notes(split, val.text_bytes),
+        checksums=files.checksums(folder),
+    )
+    (folder / SUMMARY_FILE).write_bytes(files.json_text(summary.model_dump()).encode())
+
+
+def _tokenizer_for(
+    config: TokenizerConfig,
+    sources: Sources,
+    split: Split,
+    base: BaseTokenizer | None,
+    progress: Progress,
+) -> Tokenizer:
+    if base:
+        _require_same_vocabulary(sources, base.kind)
+        return adopt_tokenizer(base.path, sources.kind, base.split_special_tokens)
+    if config.path:
+        tokenizer = adopt_tokenizer(Path(config.path), sources.kind, split_special_tokens=True)
+        _require_same_vocabulary(sources, infer_kind(tokenizer))
+        return _unless_contradicted(tokenizer, config, "tokenizer.path gives the tokenizer")
+    if sources.kind.vocabulary:
+        reason = f"The tokenizer for {sources.kind.name} is fixed"
+        return _unless_contradicted(fixed_tokenizer(sources.kind), config, reason)
+    texts = (c.text for held_out, c in _watched(split, "Sampling", progress) if not held_out)
+    sample = sample_evenly(texts, sum(file.chars for file in split.survey.train))
+    return train_tokenizer(config, sample, sources.kind)
+
+
+def _unless_contradicted(tokenizer: Tokenizer, config: TokenizerConfig, reason: str) -> Tokenizer:
+    # Runs before format 4 stored `kind: bpe` whatever their tokenizer was.
+    asked = config.model_copy(update={"kind": AUTO}) if config.kind == "bpe" else config
+    if faults := tokenizer.differences_from(asked):
+        raise UsageError(formatting.indented(f"{reason}, so remove these keys:", faults))
+    return tokenizer
+
+
+def _encode(
+    chunks: Iterator[tuple[bool, Chunk]], tokenizer: Tokenizer, folder: Path
+) -> tuple[TokenWriter, TokenWriter]:
+    with ExitStack() as stack:
+
+        def writer(side: str) -> TokenWriter:
+            paths = (folder / f"{side}.ids", folder / f"{side}.bounds")
+            return TokenWriter(tokenizer, *(stack.enter_context(p.open("wb")) for p in paths))
+
+        train, val = writer("train"), writer("val")
+        for held_out, chunk in chunks:
+            (val if held_out else train).add(chunk)
+        train.finish()
+        val.finish()
+    return train, val
+
+
+def _watched(split: Split, task: str, progress: Progress) -> Iterator[tuple[bool, Chunk]]:
+    total_chars = sum(file.chars for file in split.survey.train + split.survey.val)
+    done = reported = 0
+    for item in split:
+        yield item
+        done += len(item[1].text)
+        if done - reported > PROGRESS_CHARS:
+            reported = done
+            progress(task, split.total_bytes * done // total_chars, split.total_bytes)
+
+
+def _require_same_vocabulary(sources: Sources, kind: Kind) -> None:
+    if sources.kind.vocabulary != kind.vocabulary:
+        given, known = ("MIDI", "text") if sources.kind is MUSIC else ("text", "MIDI")
+        raise UsageError(
+            f"{formatting.path(sources.train[0].path)} is {given}, and the model's tokenizer "
+            f"is for {known}. Give {known}, or choose another model."
+        )
+
+
+def _require_text(found_bytes: int, data: DataConfig) -> None:
+    if found_bytes < MIN_TRAIN_BYTES:
+        where = formatting.listing(data.source)
+        if data.val_source:
+            where += ", apart from what is also in data.val_source"
+        raise TinygenError(
+            f"Found {formatting.size(found_bytes)} of training text in {where}. Training needs at "
+            f"least {MIN_TRAIN_BYTES} bytes, and writes well from about 100 KB. "
+            "Point data.source at more text."
+        )
+
+
+def _split_notes(split: Split, val_bytes: int) -> list[str]:
+    notes = []
+    if split.records_also_in_val:
+        records = formatting.count(split.records_also_in_val, "record")
+        notes.append(f"Left out of training {records} that data.val_source also has.")
+    if not val_bytes and (split.data.val_fraction or split.data.val_source):
+        notes.append("Too little text to hold any out: validation is off, and best means latest.")
+    return notes

@@ -1,0 +1,266 @@
+"""Text to ids and back, and how a corpus gets its tokenizer.
+
+All of a tokenizer's behaviour is in its tokenizer.json, so that other runtimes agree with us.
+"""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import tokenizers
+from tokenizers import Regex, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers.decoders import DecodeStream
+
+from tinygen.config.schema import AUTO, TokenizerConfig
+from tinygen.data.kinds import MUSIC, RECORDS, TEXT, Kind
+from tinygen.errors import TinygenError
+
+SEPARATOR = "<|endoftext|>"
+PROBE = " Aa  é\t聪🙂\n\n[x]"  # text that only a lossless tokenizer gives back unchanged
+SAMPLE_CHARS = 4_000_000
+SHORT_RECORD_CHARS = 16
+MIN_BPE_VOCAB_SIZE = 512
+MAX_CHARACTER_VOCAB_SIZE = 16_384
+WORD_VOCAB_SIZE = 8192
+UNKNOWN = "<unk>"
+WORD = r"\w+(?:['’]\w+)*|[^\w\s]|\n"
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer, split_special_tokens: bool = True) -> None:
+        # In our own models, "<|endoftext|>" is ordinary text. This flag does not survive saving.
+        backend.encode_special_tokens = self.split_special_tokens = split_special_tokens
+        self.backend = backend
+        self.vocab: dict[str, int] = backend.get_vocab()
+        self.vocab_size = max(self.vocab.values()) + 1
+        self.separator = self.vocab[SEPARATOR]
+
+    def to_json(self) -> str:
+        return str(self.backend.to_str())
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0]
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        return [
+            each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        ]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """As `encode`, after the separator that opens a record if the model writes records."""
+        return list(self.backend.encode(text).ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.backend.decode(list(ids), skip_special_tokens=False))
+
+    @property
+    def is_word_level(self) -> bool:
+        return isinstance(self.backend.model, models.WordLevel)
+
+    def differences_from(self, config: TokenizerConfig) -> list[str]:
+        """The keys that ask for another tokenizer than this one."""
+        faults = []
+        kind = "word" if self.is_word_level else "bpe"
+        is_char = kind == "bpe" and not any(self.decode([token]).isascii() for token in self.merges)
+        if config.kind not in (AUTO, kind, "char" if is_char else kind):
+            faults.append(f"tokenizer.kind: it has {kind}, and you gave {config.kind}")
+        if config.vocab_size != AUTO and config.vocab_size < self.vocab_size:
+            faults.append(
+                f"tokenizer.vocab_size: it has {self.vocab_size}, and you gave {config.vocab_size}"
+            )
+        return faults
+
+    @cached_property
+    def lossless(self) -> bool:
+        """Only then can a loss be stated per byte."""
+        return self.decode(self.encode(PROBE)) == PROBE
+
+    @cached_property
+    def unknown(self) -> int | None:
+        """The id that stands for words outside the vocabulary, if there is one."""
+        if self.lossless:
+            return None
+        model = json.loads(self.to_json())["model"]
+        return self.vocab.get(model.get("unk_token"), model.get("unk_id"))
+
+    @cached_property
+    def merges(self) -> dict[int, tuple[int, int]]:
+        """The two tokens that each merged one was made from. Only BPE has any."""
+        model, vocab = json.loads(self.to_json())["model"], self.vocab
+        prefix = model.get("continuing_subword_prefix") or ""
+        merged = {a + b.removeprefix(prefix): (a, b) for a, b in model.get("merges", ())}
+        return {vocab[whole]: (vocab[a], vocab[b]) for whole, (a, b) in merged.items()}
+
+    def unknown_words(self, text: str) -> list[str]:
+        encoding = self.backend.encode(text)
+        spans = zip(encoding.ids, encoding.offsets, strict=True)
+        return list(dict.fromkeys(text[a:b] for token, (a, b) in spans if token == self.unknown))
+
+    def foreign_characters(self, text: str, unseen_tokens: Collection[int]) -> list[str]:
+        """Those with a byte that occurs in none of the other tokens."""
+        seen = set(
+            "".join(
+                name
+                for name, i in self.vocab.items()
+                if i not in unseen_tokens and name != SEPARATOR
+            )
+        )
+        spelling = {
+            char: "".join(self.backend.encode(char, add_special_tokens=False).tokens)
+            for char in dict.fromkeys(text)
+        }
+        return [char for char, symbols in spelling.items() if not seen.issuperset(symbols)]
+
+    def extensions(self, token: int) -> list[int]:
+        """The tokens that begin as this one does, itself included."""
+        start = str(self.backend.id_to_token(token))
+        return [i for name, i in self.vocab.items() if name.startswith(start) and name != SEPARATOR]
+
+
+class TextStream:
+    """Decodes token by token, holding back the bytes of a character until it is whole."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.stream = DecodeStream(skip_special_tokens=False)
+        self.ids: list[int] = []
+        self.emitted = 0
+
+    def add(self, token: int) -> str:
+        self.ids.append(token)
+        text: str = self.stream.step(self.tokenizer.backend, token) or ""
+        self.emitted += len(text)
+        return text
+
+    def flush(self) -> str:
+        return self.tokenizer.decode(self.ids)[self.emitted :]
+
+
+def read_backend(path: Path) -> tokenizers.Tokenizer:
+    """Less the settings that would drop, pad or vary a text's tokens."""
+    try:
+        backend = tokenizers.Tokenizer.from_buffer(path.read_bytes())
+    except ValueError as error:
+        reason = re.sub("^Cannot instantiate.*?: ", "", str(error))
+        raise TinygenError(
+            f"{path} is not a tokenizer.json ({reason}). `tinygen tokenize --out` writes one."
+        ) from None
+    backend.no_truncation()
+    backend.no_padding()
+    if isinstance(backend.model, models.BPE):
+        backend.model.dropout = None
+    return backend
+
+
+def train_tokenizer(config: TokenizerConfig, sample: list[str], kind: Kind) -> Tokenizer:
+    size = None if config.vocab_size == AUTO else config.vocab_size
+    if config.kind == "word":
+        return _framed(_train_words(sample, size or WORD_VOCAB_SIZE), kind)
+    if config.kind == "char":
+        return _framed(_train_characters(sample, size or MAX_CHARACTER_VOCAB_SIZE), kind)
+    # Names and the like are spelled, not built of words, and merges only blur them. A run stores
+    # the size that this came to, so that size must give the same tokenizer again.
+    if kind.is_records and sum(map(len, sample)) < SHORT_RECORD_CHARS * len(sample):
+        characters = _train_characters(sample, MAX_CHARACTER_VOCAB_SIZE)
+        if size in (None, characters.get_vocab_size()):
+            return _framed(characters, kind)
+    size = size or _bpe_vocab_size(sample)
+    return _framed(_train_bytes(_without_long_runs(sample), size, min_frequency=2), kind)
+
+
+def fixed_tokenizer(kind: Kind) -> Tokenizer:
+    """Nothing is learned: every model of this kind has the same vocabulary."""
+    vocab = {word: i for i, word in enumerate([SEPARATOR, UNKNOWN, *kind.vocabulary])}
+    backend = tokenizers.Tokenizer(models.WordLevel(vocab, unk_token=UNKNOWN))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens([SEPARATOR, UNKNOWN])
+    return _framed(backend, kind)
+
+
+def adopt_tokenizer(path: Path, kind: Kind, split_special_tokens: bool) -> Tokenizer:
+    backend = read_backend(path)
+    backend.add_special_tokens([SEPARATOR])
+    return Tokenizer(_framed(backend, kind).backend, split_special_tokens)
+
+
+def infer_kind(tokenizer: Tokenizer) -> Kind:
+    """For what stores no kind: a lone tokenizer.json, or a folder from before format 4."""
+    if tokenizer.vocab.keys() >= {*MUSIC.vocabulary}:
+        return MUSIC
+    return RECORDS if tokenizer.encode_prompt("") == [tokenizer.separator] else TEXT
+
+
+def sample_evenly(texts: Iterable[str], total_chars: int) -> list[str]:
+    """About SAMPLE_CHARS of text, from all through the corpus."""
+    share, credit, sample = SAMPLE_CHARS / total_chars, 0.0, []
+    for text in texts:
+        if credit >= 0:
+            sample.append(text)
+            credit -= len(text)
+        credit += share * len(text)
+    return sample
+
+
+def _train_characters(sample: list[str], size: int) -> tokenizers.Tokenizer:
+    """Merges learned inside single characters only ever rebuild those characters. The result is a
+    plain byte-level tokenizer, in which an unseen character is simply its bytes."""
+    return _train_bytes(_wide_characters(sample), size, min_frequency=1)
+
+
+def _bpe_vocab_size(sample: list[str]) -> int:
+    """More text can teach more tokens. A large script needs its common characters on top."""
+    script = sum(count >= 20 for count in Counter(_wide_characters(sample)).values())
+    size = MIN_BPE_VOCAB_SIZE + math.sqrt(sum(len(text.encode()) for text in sample)) + script
+    return round(size / 64) * 64
+
+
+def _train_bytes(texts: Iterator[str], size: int, min_frequency: int) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        min_frequency=min_frequency,
+        special_tokens=[SEPARATOR],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),  # or unseen bytes would vanish
+        show_progress=False,
+    )
+    backend.train_from_iterator(texts, trainer)
+    return backend
+
+
+def _train_words(texts: list[str], size: int) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(models.WordLevel(unk_token=UNKNOWN))
+    # Punctuation stands alone, so no word of the corpus can collide with a special token.
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(WORD), behavior="removed", invert=True)
+    unwanted_space = Regex(r" (?=[.,;:!?)\]}”\n])|(?<=[(\[{“\n]) ")
+    backend.decoder = decoders.Sequence(
+        [decoders.WordPiece(cleanup=False), decoders.Fuse(), decoders.Replace(unwanted_space, "")]
+    )
+    trainer = trainers.WordLevelTrainer(
+        vocab_size=size, special_tokens=[SEPARATOR, UNKNOWN], show_progress=False
+    )
+    backend.train_from_iterator(texts, trainer)
+    return backend
+
+
+def _framed(backend: tokenizers.Tokenizer, kind: Kind) -> Tokenizer:
+    """Write into the tokenizer itself that a prompt begins a record."""
+    backend.post_processor = processors.TemplateProcessing(
+        single=f"{SEPARATOR} $A" if kind.is_records else "$A",
+        special_tokens=[(SEPARATOR, backend.token_to_id(SEPARATOR))],
+    )
+    return Tokenizer(backend)
+
+
+def _wide_characters(texts: list[str]) -> Iterator[str]:
+    return (char for text in texts for char in re.findall(r"[^\x00-\x7f]", text))
+
+
+def _without_long_runs(texts: list[str]) -> Iterator[str]:
+    """Training is quadratic in the length of an unbroken run."""
+    return (piece for text in texts for piece in re.split(r"(\S{256}|\s{256})", text) if piece)

@@ -1,0 +1,1 @@
+"""Models as other programs know them: Hugging Face folders, the hub, and GGUF."""

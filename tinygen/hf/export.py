@@ -1,0 +1,156 @@
+"""Writes a model out for other programs, with nothing of its run: no state, corpus or paths."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from tinygen import files, formatting
+from tinygen.config.schema import ExportFormat, FloatType
+from tinygen.errors import UsageError
+from tinygen.hf.architectures import ARCHITECTURES
+from tinygen.hf.folder import (
+    INDEX_FILE,
+    SMALL_FILES,
+    WEIGHTS_FILE,
+    ModelFolder,
+    model_files,
+    read_decoder,
+)
+
+FORMAT_BY_SUFFIX: dict[str, ExportFormat] = {"": "hf", ".gguf": "gguf"}
+CARD_FILE = "README.md"
+EXPORTED_FILES = (CARD_FILE, WEIGHTS_FILE, *SMALL_FILES)
+UNNAMED_BASE = "another model"  # a base on the user's disk, whose path is not for sharing
+CARD = """\
+---
+{{ card_data }}
+---
+
+# {{ title }}
+
+A decoder-only transformer, {{ origin }}.
+It writes {{ writes }}.
+It does not follow instructions, and it may repeat passages of what it was trained on.
+
+| | |
+|---|---|
+{% for label, value in facts.items() %}| {{ label }} | {{ value }} |
+{% endfor %}
+## Use
+
+`MODEL` is this folder, or its name on the Hugging Face Hub (for tinygen, `hf:OWNER/NAME`).
+
+```sh
+tinygen sample MODEL --prompt "{{ prompt }}"
+```
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(MODEL)
+model = AutoModelForCausalLM.from_pretrained(MODEL)
+inputs = tokenizer("{{ prompt }}", return_tensors="pt")
+ids = model.generate(**inputs, max_new_tokens=None, max_length={{ length }})
+print(tokenizer.decode(ids[0], skip_special_tokens=True))
+```
+"""
+
+
+def export_folder(model: ModelFolder, out: Path, facts: Mapping[str, str]) -> None:
+    """Into a folder that exists, each file arrives whole, and no other is touched.
+
+    `facts` are rows for the model card, on how it was trained.
+    """
+    _refuse_source(out, model.path)
+    contents = model_files(read_decoder(model.path), model.tokenizer, model.metadata)
+    contents[CARD_FILE] = _model_card(out.name, model, facts).encode()
+    write = files.write_into if out.exists() else files.write_folder
+    write(out, contents)
+
+
+def export_gguf(model: ModelFolder, out: Path, dtype: FloatType) -> None:
+    from tinygen.hf.gguf import refuse_if_misread, write_gguf
+
+    _refuse_source(out, model.path)
+    refuse_if_misread(model.tokenizer, model.metadata.kind)
+    decoder = read_decoder(model.path)
+    with files.staged(out) as draft:
+        write_gguf(draft, out.stem, decoder, model.tokenizer, model.metadata.kind, dtype)
+
+
+def _model_card(name: str, model: ModelFolder, facts: Mapping[str, str]) -> str:
+    from huggingface_hub import ModelCard, ModelCardData
+
+    spec, kind, base = model.spec, model.metadata.kind, model.metadata.base_model
+    origin = "trained with tinygen" if facts else "exported with tinygen"
+    sizes = {
+        "Architecture": f"`{ARCHITECTURES[spec.arch].class_name}`",
+        "Parameters": f"{spec.parameters:,}",
+        "Layers, heads, width": f"{spec.layers}, {spec.heads}, {spec.width}",
+        "Context": formatting.count(spec.seq_len, "token"),
+        "Vocabulary": formatting.count(model.tokenizer.vocab_size, "token"),
+    }
+    card = ModelCard.from_template(
+        ModelCardData(
+            library_name="transformers",
+            pipeline_tag="text-generation",
+            tags=["tinygen"],
+            base_model=None if base == UNNAMED_BASE else base,
+        ),
+        template_str=CARD,
+        title=re.sub(r"[^\w .-]+", " ", name),  # nothing that Markdown would act on
+        origin=origin + (f" from {base}, whose licence applies" if base else ""),
+        writes=kind.writes,
+        facts={**sizes, **facts},
+        prompt="" if kind.is_records else "this is a",
+        length=min(spec.seq_len, 100),
+    )
+    return f"{card}\n"
+
+
+def format_for(out: Path, asked: ExportFormat | None, dtype: FloatType) -> ExportFormat:
+    chosen = asked or FORMAT_BY_SUFFIX.get(out.suffix.lower())
+    if chosen is None:
+        raise UsageError(f"The name {out} does not tell the format. Add --format hf or gguf.")
+    if (chosen, dtype) not in (("hf", "f32"), ("gguf", "f32"), ("gguf", "f16")):
+        raise UsageError(
+            f"Export writes hf in f32, or gguf in f32 or f16; not {chosen} in {dtype}."
+        )
+    return chosen
+
+
+def refuse_to_overwrite(out: Path, is_folder: bool, force: bool) -> None:
+    """Not even --force replaces part of a run."""
+    place, exists = out.resolve(), out.exists() or out.is_symlink()
+    for path in (place, *place.parents):
+        if files.is_checkpoint(path) or (exists and files.is_run(path)):
+            raise UsageError(f"{out} belongs to a run or a checkpoint. Name an --out outside it.")
+    if not exists:
+        return
+    if out.is_dir() != is_folder:
+        kind = "a folder" if is_folder else "a file"
+        raise UsageError(f"{out} already exists, and this format is {kind}. Name another --out.")
+    if (out / INDEX_FILE).exists():
+        raise UsageError(f"{out} holds a model in shards, which would stay. Name another --out.")
+    if not (force or is_folder or _is_gguf(out)):  # never suggest --force on another kind of file
+        files.refuse_existing(out)
+    if not force and not (is_folder and next(out.iterdir(), None) is None):
+        replaced = [name for name in EXPORTED_FILES if (out / name).exists()]
+        effect = f"replace its {formatting.listing(replaced, 6)}" if replaced else "write into it"
+        raise UsageError(
+            f"{out} already exists. Name another --out, or add --force to "
+            f"{effect if is_folder else 'replace it'}."
+        )
+
+
+def _refuse_source(out: Path, source: Path) -> None:
+    is_part = out.suffix in (".safetensors", ".json") and out.resolve().parent == source.resolve()
+    if out.exists() and (out.samefile(source) or is_part):
+        raise UsageError(f"{out} is the model being exported, or part of it. Name another --out.")
+
+
+def _is_gguf(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"

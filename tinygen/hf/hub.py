@@ -1,0 +1,67 @@
+"""Downloads `hf:OWNER/NAME` into Hugging Face's cache: settings, tokenizer and safetensors only."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+from huggingface_hub.errors import HTTPError  # type: ignore[attr-defined]  # of its HTTP client
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from tinygen.config.load import HUB_PREFIX
+from tinygen.errors import TinygenError, UsageError
+from tinygen.hf.folder import CONFIG_FILE, INDEX_FILE, SMALL_FILES, WEIGHTS_FILE, read_spec
+
+log = logging.getLogger(__name__)
+
+WEIGHT_PATTERNS = (WEIGHTS_FILE, INDEX_FILE, "model-*-of-*.safetensors")
+
+
+def download(name: str) -> Path:
+    """The folder of its latest revision, or with no network, of the one last downloaded."""
+    snapshot = partial(hub.snapshot_download, name.removeprefix(HUB_PREFIX))
+    with _explaining_failure(name):
+        with disable_progress_bars():
+            folder = Path(snapshot(allow_patterns=CONFIG_FILE))
+        if not (folder / CONFIG_FILE).exists():
+            raise TinygenError(
+                f"{name} has no {CONFIG_FILE}, so it is not a model that tinygen can run. "
+                "Try hf:openai-community/gpt2."
+            )
+        spec = read_spec(folder)  # refuse a model that we cannot run before its weights arrive
+        if is_new := not any(folder.glob("*.safetensors")):
+            log.info(f"Downloading {name}, which has {spec.parameters:,} parameters.")
+        with nullcontext() if is_new else disable_progress_bars():
+            return Path(snapshot(allow_patterns=[*SMALL_FILES, *WEIGHT_PATTERNS]))
+
+
+@contextmanager
+def _explaining_failure(name: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.HFValidationError:
+        raise UsageError(
+            f"{name} is not a model's name. Write hf:OWNER/NAME, as in hf:openai-community/gpt2."
+        ) from None
+    except (HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError) as error:
+        for cause in (error, error.__cause__):  # a download wraps some refusals
+            if isinstance(cause, errors.HfHubHTTPError):
+                raise TinygenError(_refusal(name, cause.response.status_code)) from None
+        raise TinygenError(
+            f"Could not reach the Hugging Face Hub, and {name} is not wholly in its local cache. "
+            "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or give a folder that holds the "
+            "model."
+        ) from None
+
+
+def _refusal(name: str, status: int) -> str:
+    advice = "Try again later."
+    if status in (401, 403, 404):
+        advice = (
+            "Check the name. For a private or gated model, get access on its page and run "
+            "`hf auth login`. Behind a proxy or mirror, check that it allows this model."
+        )
+    return f"The Hugging Face Hub refused to send {name} (HTTP {status}). {advice}"

@@ -1,1 +1,0 @@
-"""Making or reopening a run's folder, and handing it to the training loop."""

@@ -1,1 +1,0 @@
-"""From a config and its corpus to a `Plan`, in which nothing is left to decide."""

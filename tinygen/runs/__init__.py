@@ -1,0 +1,1 @@
+"""Runs and their checkpoints on disk. They are read without torch."""

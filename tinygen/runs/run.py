@@ -1,0 +1,258 @@
+"""A run folder: its settings, tokens, metrics and checkpoints. It needs nothing outside itself."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import UTC, datetime
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+
+import yaml
+from filelock import FileLock, Timeout
+from pydantic import BaseModel
+
+from tinygen import files, formatting
+from tinygen.config.load import Settings, chosen, nest, read_settings, settings_of, validate
+from tinygen.config.schema import Config
+from tinygen.data.corpus import Corpus
+from tinygen.errors import TinygenError, UsageError
+from tinygen.files import RUN_FILE
+from tinygen.runs.checkpoint import FORMAT_VERSION, Checkpoint, Manifest, migrated, read_versioned
+from tinygen.runs.metrics import MetricsLog, rank_steps
+
+log = logging.getLogger(__name__)
+
+CONFIG_FILE = "config.yaml"
+RUNS_FOLDER = Path("checkpoints")
+LOCK_FILE = ".tinygen-lock"
+TOKENS_FOLDER = "tokens"
+STEP_ZERO_FOLDER = "step-000000"
+LATEST_KEPT = 3
+BEGINNINGS = {LOCK_FILE, TOKENS_FOLDER, STEP_ZERO_FOLDER, CONFIG_FILE}  # made before run.json
+
+
+class RunInfo(BaseModel):
+    format_version: int = FORMAT_VERSION
+    last_started: datetime
+    processes: int
+    settings: Settings  # config.yaml shows these, and may since have been edited
+    asked: Settings  # the values that the user chose; all others were defaults or `auto`
+    diverged_at: int | None = None  # the step, if that is how the last start ended
+
+
+class Run:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metrics = MetricsLog(path / "metrics.jsonl")
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    # What the run is
+
+    def exists(self) -> bool:
+        return files.is_run(self.path)
+
+    @property
+    def info(self) -> RunInfo:
+        try:
+            return RunInfo(**migrated(read_versioned(self.path / RUN_FILE)))
+        except ValueError:
+            raise TinygenError(
+                f"{self.path / RUN_FILE} is damaged. Restore it from a copy; "
+                "meanwhile the run's checkpoints still sample."
+            ) from None
+
+    @property
+    def asked(self) -> Settings:
+        return chosen(self.info.asked)  # before format 4, it also held the keys left on auto
+
+    @property
+    def config(self) -> Config:
+        return validate(self.info.settings, str(self.path / RUN_FILE))
+
+    def read_config_file(self) -> Config:
+        path = self.path / CONFIG_FILE
+        return validate(read_settings(path), str(path)) if path.exists() else self.config
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        return Corpus(self.path / TOKENS_FOLDER)
+
+    @property
+    def epochs(self) -> float:
+        """When it has finished."""
+        train, model = (config := self.config).train, config.model
+        return train.steps * train.batch_size * model.seq_len / len(self.corpus.train.ids)
+
+    def intact_corpus(self) -> Corpus:
+        if damage := self.corpus.find_damage():
+            raise TinygenError(
+                f"The tokens of {self.path} are damaged: {damage}. Restore {self.corpus.folder} "
+                "from a copy, or from a new run with the same corpus and settings."
+            )
+        return self.corpus
+
+    def record(self, config: Config, asked: Settings, processes: int) -> None:
+        """Until this has written run.json, the folder is not yet a run."""
+        settings = settings_of(config)
+        text = yaml.safe_dump(nest(settings), sort_keys=False, allow_unicode=True)
+        files.write_text(self.path / CONFIG_FILE, text)
+        now = datetime.now(UTC)
+        self._write_info(
+            RunInfo(last_started=now, processes=processes, settings=settings, asked=chosen(asked))
+        )
+
+    def record_divergence(self, step: int) -> None:
+        self._write_info(self.info.model_copy(update={"diverged_at": step}))
+
+    def _write_info(self, info: RunInfo) -> None:
+        files.write_text(self.path / RUN_FILE, files.json_text(info.model_dump(mode="json")))
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """The operating system holds the lock, and so frees it however the process ends."""
+        lock = FileLock(self.path / LOCK_FILE)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise RunInUseError(
+                f"Another process is training {self.path}. Wait for it, or stop it with Ctrl-C."
+            ) from None
+        try:
+            files.clear_drafts(self.path)
+            yield
+        finally:
+            lock.release()
+
+    # Its checkpoints
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.path / f"step-{step:06}"
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Newest first."""
+        paths = [p for p in self.path.glob("step-*") if re.fullmatch(r"step-\d+", p.name)]
+        return sorted(map(Checkpoint, filter(Path.is_dir, paths)), key=lambda c: -c.step)
+
+    def ranked(self) -> list[Checkpoint]:
+        """Best first."""
+        by_step = {checkpoint.step: checkpoint for checkpoint in self.checkpoints()}
+        losses = {step: c.manifest.val_loss if c.manifest else None for step, c in by_step.items()}
+        return [by_step[step] for step in rank_steps(losses)]
+
+    @property
+    def step_zero(self) -> Checkpoint | None:
+        """The pretrained model, in a run that fine-tunes one."""
+        path = self.path / STEP_ZERO_FOLDER
+        return Checkpoint(path) if path.is_dir() else None
+
+    @property
+    def latest(self) -> Path | None:
+        return next((checkpoint.path for checkpoint in self.checkpoints()), None)
+
+    @property
+    def best(self) -> Path | None:
+        return next((checkpoint.path for checkpoint in self.ranked()), None)
+
+    @property
+    def best_scores(self) -> Manifest | None:
+        return next((checkpoint.manifest for checkpoint in self.ranked()), None)
+
+    @property
+    def pretrained_scores(self) -> Manifest | None:
+        manifest = self.step_zero.manifest if self.step_zero else None
+        return manifest if manifest and manifest.val_loss is not None else None
+
+    @property
+    def val_bits_per_byte(self) -> float | None:
+        return scores.val_bits_per_byte if (scores := self.best_scores) else None
+
+    @property
+    def step(self) -> int:
+        return next((checkpoint.step for checkpoint in self.checkpoints()), 0)
+
+    @property
+    def finished(self) -> bool:
+        return self.step == self.config.train.steps
+
+    def prune(self) -> None:
+        """Keep the best, the latest few, step 0, and the last of each completed schedule."""
+        best = next((checkpoint.step for checkpoint in self.ranked() if checkpoint.step), 0)
+        for checkpoint in self.checkpoints()[LATEST_KEPT:]:
+            finished = checkpoint.manifest and checkpoint.manifest.finished
+            if checkpoint.step not in (0, best) and not finished and checkpoint.is_ours_alone():
+                with suppress(PermissionError):  # Windows, while it is being read; next time, then
+                    files.discard(checkpoint.path)
+
+    def resume_point(self) -> tuple[Manifest | None, dict[Checkpoint, str]]:
+        """The latest checkpoint that training can go on from, and what is wrong with others."""
+        saved, damaged = None, {}
+        for checkpoint in self.checkpoints():
+            if damage := checkpoint.find_damage(with_state=saved is None):
+                damaged[checkpoint] = damage
+            elif saved is None:
+                saved = checkpoint.manifest
+        usable = [c for c in damaged if not c.find_damage(with_state=False)]
+        if usable and not (saved and saved.step):
+            raise TinygenError(
+                f"No checkpoint of {self.path} can resume: in {usable[0].path.name}, "
+                f"{damaged[usable[0]]}. They still sample. To redo the run from step 0, "
+                "move its later step-* folders elsewhere first."
+            )
+        return saved, damaged
+
+    def set_aside(self, damaged: dict[Checkpoint, str]) -> None:
+        """Rename them, so that their steps can be saved again."""
+        for checkpoint, damage in damaged.items():
+            names = (f"{checkpoint.path.name}.damaged{f'-{n}' if n else ''}" for n in count())
+            name = next(name for name in names if not (self.path / name).exists())
+            checkpoint.path.rename(self.path / name)
+            log.warning(f"{formatting.path(checkpoint.path)} is damaged: {damage}. Kept as {name}.")
+
+
+class RunInUseError(TinygenError):
+    pass
+
+
+def refuse_occupied(out: Path) -> None:
+    if not _is_vacant(out):
+        advice = "Add --resume to continue it, or name" if Run(out).exists() else "Name"
+        raise UsageError(f"{formatting.path(out)} is already in use. {advice} another --out.")
+
+
+@contextmanager
+def claim(name: str, out: Path | None, parent: Path = RUNS_FOLDER) -> Iterator[Run]:
+    """A vacant, locked folder: `out`, or the first free one of name, name-2, name-3 and so on.
+
+    A folder that holds anything else is never taken.
+    """
+    numbered = (parent / (f"{name}-{n}" if n > 1 else name) for n in count(1))
+    for path in [out] if out else numbered:
+        if not _is_vacant(path):
+            continue
+        path.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(Run(path).lock())
+            except RunInUseError:
+                continue
+            if _is_vacant(path):  # another process may have come and gone before we had the lock
+                for leftover in filter(Path.is_dir, map(path.joinpath, BEGINNINGS)):
+                    files.discard(leftover)
+                yield Run(path)
+                return
+    raise UsageError(f"{out} is already in use. Name another --out.")
+
+
+def _is_vacant(path: Path) -> bool:
+    """Absent, empty, or holding only the beginnings of a run that was killed as it was made."""
+    if not path.is_dir():
+        return not path.exists()
+    names = {entry.name for entry in path.iterdir() if not entry.match(files.STAGING_PATTERN)}
+    return not names or (LOCK_FILE in names and names <= BEGINNINGS)

@@ -1,1 +1,0 @@
-"""Runs and checkpoints on disk."""

@@ -1,0 +1,288 @@
+"""What `auto` means: a function of the corpus, the keys that were given and the kind of device.
+
+A budget of arithmetic is split between the model's size and the number of tokens it sees. A small
+corpus caps both, and the more often it is repeated, the more is done to stop the model memorising
+it. The constants are fitted to measurements; docs/configuration.md has the rule as a table.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+from tinygen.config.load import Settings, chosen, settings_of, validate
+from tinygen.config.schema import AUTO, Config, Device
+from tinygen.data.corpus import Corpus
+from tinygen.data.sources import corpus_name
+from tinygen.data.split import MANY_FILES
+from tinygen.data.tokens import Tokens
+from tinygen.errors import UsageError
+from tinygen.hf.architectures import make_spec
+from tinygen.hf.export import UNNAMED_BASE
+from tinygen.hf.folder import DEFAULT_MAX_TOKENS, Metadata, ModelFolder
+from tinygen.model.decoder import ModelSpec
+from tinygen.model.devices import fastest_precision, pick_device
+from tinygen.model.init import MIN_CODE_SIZE, code_size
+from tinygen.runs.metrics import HARMLESS_EPOCHS
+from tinygen.training import memory
+
+Choose = Callable[[str, Any], Any]  # sets a key unless it is already set, and returns its value
+
+# What a modest device of each kind sustains. The default budget is DEFAULT_SECONDS of it.
+FLOPS_PER_SECOND: dict[Device, float] = {"cpu": 5.5e10, "mps": 3e11, "cuda": 3e12}
+DEFAULT_SECONDS = 80
+
+# (layers, width), each about one and a half times the size of the last.
+SIZES = (
+    *((2, 32), (2, 48), (2, 64), (2, 80), (2, 96), (3, 96), (3, 112), (3, 128), (4, 128)),
+    *((4, 160), (4, 192), (5, 224), (6, 256), (6, 320), (6, 384), (8, 448), (8, 512), (10, 640)),
+    (12, 768),
+)
+TOKENS_SEEN_PER_PARAMETER = 4
+PARAMETERS_PER_CORPUS_TOKEN = 4.5
+SMALLEST_USEFUL_PARAMETERS = 40_000
+MIN_STEPS = 100
+VALIDATION_SHARE = 0.05  # of the arithmetic
+LONG_SEQ_LEN = 128  # enough to cut into windows, or to hold something worth copying
+LONGEST_SEQ_LEN = 512
+SHORT_WINDOW_SHARE = 0.85  # of the steps
+SHORT_WINDOWS = 4  # in a sequence
+WHOLE_SEQUENCES_EVERY = 4  # steps
+COMPILE_PAYS_FROM_FLOPS = 3e15
+CPU_BF16_PAYS_FROM_FLOPS_PER_STEP = 1e9
+MAX_RECORD_SAMPLE_TOKENS = 8192
+
+FINE_TUNING_MIN_SEQ_LEN = 256
+FINE_TUNING_LR_TIMES_WIDTH = 0.115
+FINE_TUNING_EPOCHS = 3  # a large model begins to memorise soon after
+FINE_TUNING_MIN_STEPS = 10
+FINE_TUNING_VALIDATIONS_PER_EPOCH = 4
+
+
+def resolve(config: Config, corpus: Corpus, base: ModelFolder | None = None) -> Config:
+    """The config with every `auto` filled in. Resolving the result changes nothing.
+
+    Each rule below is a `setdefault`, so it gives way to the user's value and to earlier rules.
+    `train.minutes` sizes the run, and gives a first guess at its steps.
+    """
+    settings = chosen(settings_of(config))
+    choose: Choose = settings.setdefault
+    choose("name", run_name(config))
+    choose("data.format", corpus.summary.format)
+    choose("tokenizer.kind", "word" if corpus.tokenizer.is_word_level else "bpe")
+    choose("tokenizer.vocab_size", corpus.tokenizer.vocab_size)
+    device = settings["train.device"] = pick_device(config.train.device)
+    seconds = 60 * settings.pop("train.minutes", 0) or DEFAULT_SECONDS
+    flops = FLOPS_PER_SECOND[device] * seconds
+
+    if base:
+        spec = _choose_fine_tuning(settings, corpus, base.spec, flops)
+    else:
+        spec = _choose_model(settings, corpus, flops)
+    _choose_training(settings, corpus, spec, flops)
+    return validate(settings)
+
+
+def run_name(config: Config) -> str:
+    return corpus_name(config.data.source[0]) if config.name == AUTO else config.name
+
+
+def model_spec(config: Config, corpus: Corpus, base: ModelFolder | None = None) -> ModelSpec:
+    """Of a resolved config. A pretrained model keeps its whole context, whatever it trains on."""
+    return base.spec if base else _fresh_spec(settings_of(config), corpus)
+
+
+def windows_per_sequence(config: Config, step: int) -> int:
+    """Early on, a model learns from nearby tokens, and short windows teach that sooner and more
+    cheaply. Some steps stay whole, so that every checkpoint can use its full context."""
+    is_short = step < config.train.short_window_steps and step % WHOLE_SEQUENCES_EVERY
+    return math.gcd(config.model.seq_len, SHORT_WINDOWS) if is_short else 1
+
+
+def model_metadata(corpus: Corpus, base: ModelFolder | None = None) -> Metadata:
+    """How the model of this corpus samples by default, and whom it credits."""
+    tokens, tokenizer, kind = corpus.train, corpus.tokenizer, corpus.kind
+    # Untrained tokens all look alike to the model, so drawing one sets off a run of garbage.
+    suppressed = set(corpus.summary.unseen_tokens)
+    if base:  # it has seen more than this corpus
+        seen_here = set(range(tokenizer.vocab_size)) - suppressed
+        suppressed = set(base.metadata.suppressed_tokens) - seen_here
+    if tokenizer.unknown is not None:
+        suppressed.add(tokenizer.unknown)
+
+    endings = tokens.documents
+    if not tokenizer.split_special_tokens:  # GPT-2's users mark endings in the text itself
+        endings = int((tokens.ids == tokenizer.separator).sum()) - 1
+    # A few long files teach nothing about endings: the split has cut theirs off.
+    if not kind.is_records and endings < MANY_FILES:
+        suppressed.add(tokenizer.separator)
+
+    room = 2 * int(tokens.lengths().max()) if kind.is_records else 0
+    max_tokens = max(DEFAULT_MAX_TOKENS, min(room, MAX_RECORD_SAMPLE_TOKENS))
+    base_model = (base.metadata.base_model or UNNAMED_BASE) if base else None
+    return Metadata(kind, sorted(suppressed), max_tokens, base_model)
+
+
+def _choose_model(settings: Settings, corpus: Corpus, flops: float) -> ModelSpec:
+    """The size nearest to what both the budget and the corpus can support."""
+    choose: Choose = settings.setdefault
+    tokens = len(corpus.train.ids)
+    choose("model.arch", "modern")
+    heads = choose("model.heads", corpus.kind.heads)
+    if corpus.kind.is_records:
+        choose("model.seq_len", _record_seq_len(corpus.train))
+    power_of_two = 2 ** round(math.log2(1.6 * math.sqrt(tokens)))
+    seq_len = choose("model.seq_len", int(_clamp(power_of_two, 32, LONGEST_SEQ_LEN)))
+
+    affordable = math.sqrt(flops / (6 * TOKENS_SEEN_PER_PARAMETER))  # 6 FLOPs a parameter a token
+    target = min(affordable, SMALLEST_USEFUL_PARAMETERS + PARAMETERS_PER_CORPUS_TOKEN * tokens)
+
+    def sized(layers: int, width: int) -> Settings:
+        unit = 4 * heads
+        return {
+            "model.layers": layers,
+            "model.width": max(1, round(width / unit)) * unit,
+        } | settings
+
+    def misfit(size: tuple[int, int]) -> float:
+        if "model.width" in settings:  # take the depth that goes with it, whatever that comes to
+            return float(abs(size[1] - settings["model.width"]))
+        return abs(math.log(_fresh_spec(sized(*size), corpus).parameters / target))
+
+    settings |= sized(*min(SIZES, key=misfit))
+    validate(settings)  # a width that was given may not suit the heads that were just chosen
+
+    has_room = code_size(_fresh_spec(settings, corpus)) > 0
+    copy_heads = choose(
+        "model.copy_heads", heads // 2 if has_room and seq_len >= LONG_SEQ_LEN else 0
+    )
+    if copy_heads and not (has_room and copy_heads <= heads):
+        raise UsageError(
+            f"model.copy_heads is {copy_heads}, which needs that many heads, the modern "
+            f"architecture, 2 layers, a width of {8 * MIN_CODE_SIZE} and {2 * MIN_CODE_SIZE} "
+            "channels a head. Enlarge the model, or set it to auto or 0."
+        )
+    return _fresh_spec(settings, corpus)
+
+
+def _fresh_spec(settings: Settings, corpus: Corpus) -> ModelSpec:
+    keys = ("arch", "layers", "heads", "width", "seq_len")
+    sizes = {key: settings[f"model.{key}"] for key in keys}
+    # With any more, the slowest channels would barely turn. Copy heads need just that, since they
+    # match tokens in the slower half of the channels.
+    seq_len = sizes["seq_len"]
+    rope_theta = (2.0 * seq_len) ** 2 if settings.get("model.copy_heads") else 4.0 * seq_len
+    return make_spec(**sizes, vocab_size=corpus.tokenizer.vocab_size, rope_theta=rope_theta)
+
+
+def _choose_fine_tuning(
+    settings: Settings, corpus: Corpus, base: ModelSpec, flops: float
+) -> ModelSpec:
+    """For a model that has already learned: few, small and gentle steps."""
+    choose: Choose = settings.setdefault
+    tokens = len(corpus.train.ids)
+    for key in ("arch", "layers", "heads", "width"):
+        choose(f"model.{key}", getattr(base, key))
+    choose("model.copy_heads", 0)
+
+    tokens_seen = min(flops / base.flops_per_token, FINE_TUNING_EPOCHS * tokens)
+    if corpus.kind.is_records:
+        choose("model.seq_len", min(_record_seq_len(corpus.train), base.seq_len))
+    # Longer sequences keep the far positions in practice, but a short run needs its steps more.
+    length = min(3 * math.sqrt(tokens_seen), 1.6 * math.sqrt(tokens))
+    power_of_two = max(2 ** round(math.log2(length)), FINE_TUNING_MIN_SEQ_LEN)
+    seq_len = choose("model.seq_len", min(power_of_two, base.seq_len))
+
+    step_tokens = seq_len * choose("train.batch_size", _batch_size(tokens_seen, tokens, seq_len))
+    steps = choose("train.steps", max(FINE_TUNING_MIN_STEPS, round(tokens_seen / step_tokens)))
+    epochs, lr = steps * step_tokens / tokens, FINE_TUNING_LR_TIMES_WIDTH / base.width
+    choose("model.dropout", 0.0 if epochs <= 1 else 0.1)
+    choose("train.optimizer", "adamw")
+    choose("train.lr", _tidy(lr))
+    choose("train.muon_lr", _tidy(0.2 * math.sqrt(base.width) * lr))  # for updates as large
+    choose("train.warmup_steps", max(1, steps // 5))
+    choose("train.short_window_steps", 0)
+    choose("train.weight_decay", 0.01)
+    choose("train.bpe_dropout", 0.0)
+    # Validating and saving are slow at this size, and until text repeats, there is little to catch.
+    rarely = math.ceil(steps / max(2, FINE_TUNING_VALIDATIONS_PER_EPOCH * epochs))
+    choose("train.eval_every", max(rarely, _eval_interval(steps, step_tokens, corpus.val, least=1)))
+    return replace(base, seq_len=seq_len)
+
+
+def _choose_training(settings: Settings, corpus: Corpus, spec: ModelSpec, flops: float) -> None:
+    choose: Choose = settings.setdefault
+    tokens, device = len(corpus.train.ids), settings["train.device"]
+    # A tiny model on a tiny corpus is short of steps long before it is short of text.
+    useful_epochs = _clamp(6000 / math.sqrt(tokens), HARMLESS_EPOCHS, 100)
+    tokens_seen = min(flops / spec.flops_per_token, useful_epochs * tokens)
+    batch_size = choose("train.batch_size", _batch_size(tokens_seen, tokens, spec.seq_len))
+    choose("train.micro_batch_size", min(batch_size, memory.easy_batch_size(spec, device)))
+    step_tokens = batch_size * spec.seq_len
+    steps = choose("train.steps", max(MIN_STEPS, int(round(tokens_seen / step_tokens, -1))))
+    steps_per_epoch = tokens / step_tokens
+
+    muon_lr = min(0.05, 0.03 * (700 / steps) ** 0.25)  # a longer run can afford smaller updates
+    if choose("train.optimizer", "muon") == "muon":
+        # At this decay, what a weight has learned fades in about an epoch unless it is seen again.
+        weight_decay = _clamp(0.8 / (muon_lr * steps_per_epoch), 0.05, 1.5)
+        lr, warmup_share = 0.4 * muon_lr, 0.02
+    else:
+        lr, warmup_share, weight_decay = min(0.005, 0.5 / spec.width), 0.1, 0.2
+    choose("train.lr", _tidy(lr))
+    choose("train.muon_lr", _tidy(muon_lr))
+    choose("train.weight_decay", _tidy(weight_decay))
+    choose("train.warmup_steps", max(1, int(warmup_share * steps)))
+    can_cut = spec.seq_len >= LONG_SEQ_LEN and not corpus.kind.is_records
+    choose("train.short_window_steps", int(SHORT_WINDOW_SHARE * steps) if can_cut else 0)
+
+    repetition = _repetition(epochs=steps / steps_per_epoch)
+    choose("train.bpe_dropout", _tidy(0.4 * repetition))
+    # Dropout garbles what the copy heads match on, so with them it is used sparingly.
+    choose("model.dropout", _tidy((0.04 if settings["model.copy_heads"] else 0.1) * repetition))
+
+    eval_every = choose("train.eval_every", _eval_interval(steps, step_tokens, corpus.val, least=2))
+    choose("train.save_every", eval_every)
+    step_flops, fastest = step_tokens * spec.flops_per_token, fastest_precision(device)
+    is_tiny = device == "cpu" and step_flops < CPU_BF16_PAYS_FROM_FLOPS_PER_STEP
+    precision = choose("train.precision", "fp32" if is_tiny else fastest)
+    if device == "cuda" and precision == "bf16" != fastest:
+        raise UsageError(
+            "This GPU has no bf16. Set train.precision to auto, fp16 or fp32.",
+            key="train.precision",
+        )
+    compile_pays = device == "cuda" and steps * step_flops > COMPILE_PAYS_FROM_FLOPS
+    choose("train.compile", compile_pays and find_spec("triton") is not None)
+
+
+def _record_seq_len(tokens: Tokens) -> int:
+    longest = int(tokens.lengths().max())
+    return int(_clamp(32 * math.ceil(longest / 32), 32, LONGEST_SEQ_LEN))
+
+
+def _batch_size(tokens_seen: float, corpus_tokens: int, seq_len: int) -> int:
+    """Batch and steps grow together. A small corpus learns better from more, noisier steps."""
+    step_tokens = min(1.7 * math.sqrt(tokens_seen), 4 * math.sqrt(corpus_tokens))
+    return max(2, round(_clamp(step_tokens, 256, 32_768) / seq_len))
+
+
+def _repetition(epochs: float) -> float:
+    """How hard to regularise: not at all until 6 epochs, 1 at 24, and at most 1.5."""
+    level = math.log(epochs / HARMLESS_EPOCHS, 6)
+    return min(level, 1.5) if epochs > 1.5 * HARMLESS_EPOCHS else 0.0
+
+
+def _eval_interval(steps: int, step_tokens: int, val: Tokens | None, least: int) -> int:
+    cost_in_steps = len(val.ids) / step_tokens / 3 if val else 1  # it has no backward pass
+    times = _clamp(int(VALIDATION_SHARE * steps / cost_in_steps), least, 20)
+    return max(10, math.ceil(steps / times))
+
+
+def _clamp(value: float, low: float, high: float) -> float:
+    return max(low, min(value, high))
+
+
+def _tidy(value: float) -> float:
+    """Two significant digits, for a config that people read."""
+    return float(f"{value:.2g}")

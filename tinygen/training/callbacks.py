@@ -1,0 +1,63 @@
+"""How training and its caller reach each other: callbacks out, and stop signals in.
+
+Notices go through `logging`.
+"""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tinygen.data.download import Progress, silent
+from tinygen.runs.metrics import StepMetrics
+from tinygen.runs.run import Run
+
+if TYPE_CHECKING:
+    from tinygen.model.decoder import ModelSpec
+
+STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")  # whichever the platform has
+
+
+@dataclass(frozen=True)
+class Callbacks:
+    on_progress: Progress = silent  # while the corpus is being prepared
+    on_start: Callable[[Run, "ModelSpec"], None] = lambda run, spec: None
+    on_step: Callable[[StepMetrics], None] = lambda metrics: None
+
+
+class Interrupted(KeyboardInterrupt):
+    """Training was asked to stop, and has saved."""
+
+    def __init__(self, run: Run, signal_number: int) -> None:
+        super().__init__(f"saved {run.path} at step {run.step}")
+        self.run = run
+        self.signal_number = signal_number
+
+
+@dataclass
+class StopRequest:
+    signal_number: int = 0
+
+
+@contextmanager
+def deferring_signals() -> Iterator[StopRequest]:
+    """The first signal is only noted. A second Ctrl-C leaves at once: every write is atomic."""
+    request = StopRequest()
+
+    def note(number: int, frame: object) -> None:
+        if number == request.signal_number == signal.SIGINT:
+            raise KeyboardInterrupt
+        request.signal_number = number
+
+    numbers = [getattr(signal, name) for name in STOP_SIGNALS if hasattr(signal, name)]
+    # Under nohup, a closed terminal is meant to change nothing.
+    numbers = [n for n in numbers if n == signal.SIGINT or signal.getsignal(n) != signal.SIG_IGN]
+    can_handle = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, note) for number in numbers if can_handle}
+    try:
+        yield request
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

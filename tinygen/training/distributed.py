@@ -1,0 +1,142 @@
+"""The processes that train one run together. A lone process is a world of size one."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor, distributed, nn
+
+from tinygen.config.schema import Device
+from tinygen.data.batches import Batch
+from tinygen.errors import TinygenError, UsageError
+from tinygen.model.decoder import Decoder
+
+PATIENCE = timedelta(hours=6)  # the others wait while rank 0 tokenizes a large corpus
+MAX_MESSAGE_BYTES = 1 << 17  # the longest path of any platform
+LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+
+    @classmethod
+    def from_environment(cls) -> "World":
+        """As torchrun describes it."""
+        if "LOCAL_RANK" not in os.environ:
+            return cls()
+        return cls(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
+
+    @property
+    def is_rank_zero(self) -> bool:
+        """The one process that prepares the corpus, writes the run and speaks."""
+        return self.rank == 0
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        if self.size == 1:
+            yield
+            return
+        distributed.init_process_group("gloo", timeout=PATIENCE)
+        try:
+            yield
+        except RuntimeError as error:
+            if not any(sign in str(error) for sign in LOST_PEER):
+                raise
+            raise TinygenError(
+                "Another training process has stopped. Once its cause is put right, the run "
+                "resumes from its last checkpoint."
+            ) from None
+        finally:
+            distributed.destroy_process_group()
+
+    def device(self, kind: Device) -> torch.device:
+        if kind == "mps" and self.size > 1:
+            raise UsageError(
+                "Processes cannot share an Apple GPU. Run one, or set train.device=cpu."
+            )
+        if kind != "cuda":
+            return torch.device(kind)
+        if self.local_rank >= (gpus := torch.cuda.device_count()):
+            raise UsageError(
+                f"Each process needs its own GPU. Launch with --nproc-per-node {gpus}."
+            )
+        torch.cuda.set_device(self.local_rank)
+        return torch.device("cuda", self.local_rank)
+
+    def replicate(self, decoder: Decoder) -> nn.Module:
+        """`decoder.loss`, with a backward pass that averages gradients over all processes."""
+        model = _Loss(decoder)
+        if self.size == 1:
+            return model
+        nccl = decoder.device.type == "cuda" and distributed.is_nccl_available()
+        group = distributed.new_group(backend="nccl") if nccl else None
+        with warnings.catch_warnings():  # torch 2.13 has a new name for this, which 2.11 lacks
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+            return nn.parallel.DistributedDataParallel(
+                model, process_group=group, broadcast_buffers=False
+            )
+
+    def share_of(self, batch: Batch) -> Batch:
+        """With more processes than sequences, the spare ones take part and add nothing."""
+        if len(share := batch[self.rank :: self.size]):
+            return share
+        return replace(batch[:1], loss_mask=np.zeros_like(batch.loss_mask[:1]))
+
+    def all_gather(self, value: float) -> list[float]:
+        """Every process's value, in order of rank."""
+        return self.all_reduce([value if rank == self.rank else 0 for rank in range(self.size)])
+
+    def all_reduce(self, values: list[float]) -> list[float]:
+        """Each value, summed over all processes."""
+        totals = torch.tensor(values, dtype=torch.float64)
+        if self.size > 1:
+            distributed.all_reduce(totals)
+        return totals.tolist()
+
+    def from_rank_zero(self, work: Callable[[], str]) -> str:
+        """Rank 0 does the work. All get its result, or all stop."""
+        try:
+            result = work() if self.is_rank_zero else ""
+        except BaseException:
+            self._broadcast("")
+            raise
+        if not (result := self._broadcast(result)):
+            raise TinygenError("Rank 0 could not start the run; see its message.")
+        return result
+
+    def _broadcast(self, text: str) -> str:
+        """As bytes, since broadcast_object_list would unpickle what arrives over the network."""
+        if self.size == 1:
+            return text
+        buffer = torch.zeros(MAX_MESSAGE_BYTES, dtype=torch.uint8)
+        data = os.fsencode(text)
+        buffer[: len(data)] = torch.tensor(list(data))
+        distributed.broadcast(buffer, src=0)
+        return os.fsdecode(buffer.numpy().tobytes().rstrip(b"\0"))
+
+
+def syncing(replica: nn.Module, now: bool) -> AbstractContextManager[None]:
+    """Processes need to exchange gradients only once a step, after its last micro-batch."""
+    if isinstance(replica, nn.parallel.DistributedDataParallel) and not now:
+        return cast(AbstractContextManager[None], replica.no_sync())
+    return nullcontext()
+
+
+class _Loss(nn.Module):
+    """DDP and `torch.compile` wrap a module's `forward`, and must see the loss as part of it."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        super().__init__()
+        self.decoder = decoder
+
+    def forward(self, ids: Tensor, segments: Tensor | None, loss_mask: Tensor) -> Tensor:
+        return self.decoder.loss(ids, segments, loss_mask)

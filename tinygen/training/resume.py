@@ -1,0 +1,257 @@
+"""Reopens a run, so that its latest checkpoint, metrics and config agree on where it stands.
+
+Each key declares in `config.schema` what may happen to it here. Nothing on disk changes until
+every reason to refuse has been ruled out.
+"""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+from tinygen import files, formatting
+from tinygen.config.load import Settings, chosen, is_local, settings_of, validate, with_settings
+from tinygen.config.schema import AUTO, CHANGEABLE, PATH, PER_MACHINE, REFITTED, Config, keys_with
+from tinygen.data.download import Progress, silent
+from tinygen.data.sources import find_sources
+from tinygen.errors import TinygenError, UsageError
+from tinygen.runs.checkpoint import Checkpoint, Manifest
+from tinygen.runs.find import list_runs, run_of
+from tinygen.runs.run import Run, claim
+from tinygen.training import memory
+from tinygen.training.auto import model_spec, resolve, run_name
+from tinygen.training.distributed import World
+from tinygen.training.start import base_kept_by, fit_to_deadline, new_run
+
+log = logging.getLogger(__name__)
+
+
+def reopened_or_new_run(
+    config: Config, out: Path | None, world: World, progress: Progress
+) -> AbstractContextManager[Run]:
+    """For `train --resume`: `out`, or the newest run of the config's name, if there is one."""
+    runs = [Run(out)] if out else list_runs(run_name(config), strict=True)
+    if runs and runs[0].exists():
+        written = settings_of(config, written_only=True)
+        return reopened_run(runs[0], _without_repeats(written, runs[0].asked), world)
+    log.warning(f"There is no run {out or run_name(config)} to resume, so one starts.")
+    return new_run(config, out, world, progress)
+
+
+@contextmanager
+def reopened_run(target: Run | Checkpoint, written: Settings, world: World) -> Iterator[Run]:
+    """The run stays locked until the context ends. `written` holds the keys the user gave."""
+    run = run_of(target)
+    if run is None:
+        raise UsageError(
+            f"{target.path} is not inside a run, which holds the tokens and the settings. "
+            "It can be sampled; to resume, bring the whole run folder."
+        )
+    run.intact_corpus()
+    if isinstance(target, Checkpoint) and not (run.latest and run.latest.samefile(target.path)):
+        with _branched(run, target, _accepted(run, written), world) as branch:
+            yield branch
+        return
+
+    with run.lock():
+        changes = _accepted(run, _edits_to_config_file(run) | written)
+        saved, damaged = run.resume_point()
+        before = settings_of(run.config)
+        config, asked = _resolve_again(run, before, changes, saved, world)
+        run.set_aside(damaged)
+        if not saved:
+            path = formatting.path(run.path)
+            log.warning(f"{path} has no intact checkpoint, so it goes from step 0.")
+        if run.step != config.train.steps:
+            _report_changes(run, before, config, saved, world)
+            _report_corpus_drift(run, config)
+            run.record(config, asked, world.size)
+        run.metrics.replace_with(run.metrics, last_step=run.step)
+        run.prune()
+        yield run
+
+
+@contextmanager
+def _branched(run: Run, start: Checkpoint, changes: Settings, world: World) -> Iterator[Run]:
+    """Going on from an older checkpoint would overwrite what came after, so make a new run."""
+    saved = start.require_intact(with_state=True)
+    before = settings_of(run.config) | saved.settings
+    config, asked = _resolve_again(run, before, changes, saved, world)
+    if saved.step == config.train.steps:
+        raise UsageError(
+            f"{start.path} ends a schedule. To branch from it, set train.steps higher.",
+            key="train.steps",
+        )
+    earlier = (c for c in run.ranked() if 0 < c.step < saved.step and not c.find_damage(True))
+
+    with claim(config.name, out=None, parent=run.path.parent) as branch:
+        log.warning(
+            f"Step {saved.step:,} is not the latest of {formatting.path(run.path)}, "
+            f"so this branches into {formatting.path(branch.path)}."
+        )
+        _report_changes(run, before, config, saved, world)
+        files.link_folder(run.corpus.folder, branch.corpus.folder)
+        branch.metrics.replace_with(run.metrics, last_step=saved.step)
+        files.link_folder(start.path, branch.checkpoint_path(saved.step))
+        for kept in (next(earlier, None), run.step_zero if saved.step else None):
+            if kept:
+                files.link_folder(kept.path, branch.path / kept.path.name)
+        branch.record(config, asked, world.size)
+        yield branch
+
+
+# Which keys may change
+
+
+def _without_repeats(written: Settings, asked: Settings) -> Settings:
+    """A job that is restarted gives its whole config again, which asks for nothing new.
+
+    Its minutes have become steps by now, and its `auto`s have been chosen. `steps: auto` also
+    agrees with a length that was given as a flag.
+    """
+    asks = chosen(written)
+    repeats = {
+        key for key in written if key not in asks and (key not in asked or key == "train.steps")
+    }
+    if asks.get("train.minutes") == asked.get("train.minutes"):
+        repeats.add("train.minutes")
+    return {k: v for k, v in written.items() if k not in repeats or k in keys_with(PATH)}
+
+
+def _edits_to_config_file(run: Run) -> Settings:
+    """What the user has changed in the run's own config.yaml counts as written, too."""
+    stored, in_file = (
+        settings_of(run.config),
+        settings_of(run.read_config_file(), written_only=True),
+    )
+    return {k: v for k, v in in_file.items() if v != stored[k] and k not in keys_with(PER_MACHINE)}
+
+
+def _accepted(run: Run, written: Settings) -> Settings:
+    """Those of the user's keys that the run should take on. Raises for any that it cannot."""
+    stored, changeable = settings_of(run.config), keys_with(CHANGEABLE, REFITTED, PER_MACHINE)
+    changes, refused = {}, []
+    for key, value in written.items():
+        is_path = key in keys_with(PATH)
+        if key in changeable or (is_path and _has_only_moved(run, key, value)):
+            changes[key] = value
+        elif value != stored[key] and (is_path or chosen({key: value})):  # `auto` agrees with any
+            had, given = formatting.setting(stored[key]), formatting.setting(value)
+            refused.append(f"{key}: the run has {had}, and you gave {given}")
+    if refused:
+        raise UsageError(
+            formatting.indented(f"These cannot change when {run.path} resumes:", refused)
+            + "\nRestore them, or start a new run."
+        )
+    return changes
+
+
+def _has_only_moved(run: Run, key: str, new: Any) -> bool:
+    """A project copied to another folder or machine names the same files by other paths."""
+    stored = settings_of(run.config)
+    olds, news = (
+        [paths] if isinstance(paths, str) else paths or [] for paths in (stored[key], new)
+    )
+    if olds == news or [*map(_file_name, olds)] != [*map(_file_name, news)]:
+        return False
+    if key == "model.pretrained":  # the run has its own copy
+        return all(map(is_local, olds + news)) and not Path(olds[0]).exists()
+    if key == "tokenizer.path":
+        return len({path.read_bytes() for path in map(Path, olds + news) if path.is_file()}) < 2
+    moved = with_settings(run.config, {key: new})
+    if not (_is_on_disk(run.config) and _is_on_disk(moved)):
+        return False
+    return _digest(run.config) is None or _digest(moved) == run.corpus.summary.source_digest
+
+
+def _is_on_disk(config: Config) -> bool:
+    """If not, looking at the corpus could mean downloading it."""
+    return all(map(is_local, config.data.source + config.data.val_source))
+
+
+def _digest(config: Config) -> str | None:
+    """Of the corpus's files as they are now, or None if they cannot be found."""
+    try:
+        return find_sources(config.data.model_copy(update={"sha256": None}), silent).digest()
+    except (TinygenError, OSError):
+        return None
+
+
+def _file_name(path: str) -> str:
+    return path.replace("\\", "/").rpartition("/")[2]  # it may have been written on Windows
+
+
+# What they come to
+
+
+def _resolve_again(
+    run: Run, before: Settings, changes: Settings, saved: Manifest | None, world: World
+) -> tuple[Config, Settings]:
+    """The config to go on with, and the values that the user has now chosen."""
+    per_machine, base, done = keys_with(PER_MACHINE), base_kept_by(run), saved.step if saved else 0
+    # Repeating what `auto` chose, as the run's own config.yaml does, does not ask for it.
+    news = {
+        key: value for key, value in changes.items() if value != before[key] or key in per_machine
+    }
+    asked = chosen(run.asked | news)
+    settings = before | {key: asked.get(key) for key in per_machine} | changes
+    minutes = settings.pop("train.minutes")
+
+    def config_for(steps: int) -> Config:
+        refitted = _refitted(before, steps, saved) if saved and steps != saved.schedule_end else {}
+        on_auto = {key: value for key, value in refitted.items() if key not in asked | news}
+        config = resolve(validate(settings | on_auto | {"train.steps": steps}), run.corpus, base)
+        memory.refuse_if_too_big(config, model_spec(config, run.corpus, base))
+        return config
+
+    steps = resolve(validate(settings), run.corpus, base).train.steps
+    if minutes:
+        deadline, guess = time.monotonic() + 60 * minutes, range(done, done + steps)
+        asked.pop("train.steps", None)
+        return fit_to_deadline(config_for, guess, deadline, run.corpus, world, base), asked
+    if saved and steps != saved.schedule_end and steps <= done:
+        raise UsageError(
+            f"train.steps is {steps:,}, but the run is already at step {done:,}. "
+            "Steps count from the start of the run, so give a larger number."
+        )
+    return config_for(steps), asked
+
+
+def _refitted(before: Settings, steps: int, saved: Manifest) -> Settings:
+    """What `auto` chose for the old number of steps may not suit the new."""
+    if not saved.finished:
+        short_steps = before["train.short_window_steps"]
+        return {"train.short_window_steps": short_steps * steps // saved.schedule_end}
+    share = before["train.warmup_steps"] / (saved.step - saved.schedule_start)
+    warmup = max(1, int(min(share, 0.1) * (steps - saved.step)))
+    return dict.fromkeys(keys_with(REFITTED), AUTO) | {"train.warmup_steps": warmup}
+
+
+def _report_changes(
+    run: Run, before: Settings, config: Config, saved: Manifest | None, world: World
+) -> None:
+    after = settings_of(config) | {"processes": world.size}
+    for key, old in (chosen(before) | {"processes": run.info.processes}).items():
+        if old != after[key]:
+            had, has = formatting.setting(old), formatting.setting(after[key])
+            log.warning(f"Changed {key} from {had} to {has}.")
+    if saved and saved.finished:
+        log.warning(
+            f"The schedule ended at step {saved.step:,}. A new one warms up from there and decays "
+            f"until step {config.train.steps:,}. The finished checkpoint is kept."
+        )
+    elif saved and saved.schedule_end != config.train.steps:
+        log.warning(f"The learning rate now decays until step {config.train.steps:,}.")
+
+
+def _report_corpus_drift(run: Run, config: Config) -> None:
+    if not _is_on_disk(config):
+        return
+    digest = _digest(config)
+    if digest != run.corpus.summary.source_digest:
+        log.warning(
+            f"The corpus {'has changed' if digest else 'is gone'} since this run began. "
+            "It goes on with its own tokens; a new run would read the files afresh."
+        )

@@ -1,0 +1,274 @@
+"""Starts training: makes a new run from a config, and hands any open run to the trainer."""
+
+import logging
+import math
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+
+from tinygen import files, formatting
+from tinygen.config.load import chosen, settings_of, with_settings
+from tinygen.config.schema import Config
+from tinygen.data.corpus import BaseTokenizer, Corpus, prepare
+from tinygen.data.download import Progress
+from tinygen.errors import NoSuchModelError, TinygenError, UsageError
+from tinygen.hf.folder import TOKENIZER_FILE, ModelFolder, read_decoder
+from tinygen.inference.text_model import TextModel
+from tinygen.model.devices import cpu_has_bf16, pick_device, place
+from tinygen.runs.find import list_runs, locate, read_best
+from tinygen.runs.metrics import SIDE_JOB_SHARE
+from tinygen.runs.run import Run, claim, refuse_occupied
+from tinygen.training import memory
+from tinygen.training.auto import (
+    WHOLE_SEQUENCES_EVERY,
+    model_metadata,
+    model_spec,
+    resolve,
+    run_name,
+    windows_per_sequence,
+)
+from tinygen.training.callbacks import Callbacks
+from tinygen.training.distributed import World
+from tinygen.training.trainer import DivergedError, Trainer, held_out_scores, save_checkpoint
+
+log = logging.getLogger(__name__)
+
+# A large model holds out less, or scoring it on a CPU would take as long as training it.
+HELD_OUT_BYTES_TIMES_PARAMETERS = 1.6e12
+LEAST_HELD_OUT_BYTES = 8000
+TIMING_SHARE = 0.04  # of the minutes asked for
+MAX_TIMING_SECONDS = 15
+
+
+def launch(
+    open_run: Callable[[World], AbstractContextManager[Run]],
+    stop_at: int | None,
+    callbacks: Callbacks,
+) -> Run:
+    """Rank 0 opens the run and holds its lock. Then every process reads the stored config."""
+    world = World.from_environment()
+    # Dropout reseeds torch's generator. A Python caller gets the CPU's back as it was.
+    with world.joined(), torch.random.fork_rng(devices=[]), ExitStack() as stack:
+        path = world.from_rank_zero(
+            lambda: str(stack.enter_context(open_run(world)).path.absolute())
+        )
+        run = Run(Path(path))
+        if not run.exists():
+            raise TinygenError(f"This node cannot see {path}. Put --out on a shared file system.")
+        steps = run.config.train.steps
+        if run.step < (last_step := min(steps, stop_at or steps)):
+            _train(run, last_step, world, callbacks)
+        elif world.is_rank_zero:
+            log.warning(_nothing_to_do(run))
+    return run
+
+
+@contextmanager
+def new_run(given: Config, out: Path | None, world: World, progress: Progress) -> Iterator[Run]:
+    """The run stays locked until the context ends."""
+    pick_device(given.train.device)  # fail before the slow part, not after
+    if out:
+        refuse_occupied(out)
+    else:
+        _mention_unfinished(run_name(given))
+    base = find_base(given)
+    corpus = prepare_corpus(given, base, progress)
+
+    started = time.monotonic()
+    config = resolve(given, corpus, base)
+    memory.refuse_if_too_big(config, model_spec(config, corpus, base))
+    if base:
+        if corpus.val:
+            log.info("Scoring the pretrained model on the held-out text.")
+        decoder = place(read_decoder(base.path), config.train.device)
+        scores = held_out_scores(decoder, corpus, World())
+    if minutes := given.train.minutes:
+        # The last validation may be long, and will take about what scoring the base did.
+        deadline = started + 60 * minutes - (time.monotonic() - started if base else 0)
+        config = fit_to_deadline(
+            lambda steps: resolve(with_settings(given, {"train.steps": steps}), corpus, base),
+            range(config.train.steps),
+            deadline,
+            corpus,
+            world,
+            base,
+        )
+
+    with claim(config.name, out) as run:
+        files.link_folder(corpus.folder, run.corpus.folder)
+        if base:  # With its own copy as step 0, the run needs nothing outside itself.
+            model = TextModel(decoder, corpus.tokenizer, model_metadata(corpus, base))
+            save_checkpoint(run, config, model, scores, step=0, schedule_start=0, state={})
+            del model, decoder  # or this frame would hold their weights all through training
+        run.record(config, settings_of(given, written_only=True), world.size)
+        yield run
+
+
+def fit_to_deadline(
+    config_for: Callable[[int], Config],
+    guess: range,
+    deadline: float,
+    corpus: Corpus,
+    world: World,
+    base: ModelFolder | None,
+) -> Config:
+    """The config whose last step comes at the deadline, judged by timing a model that is then
+    thrown away. `config_for` takes the number of steps, and `guess` is the steps still to come."""
+    config = config_for(guess.stop)
+    patience = min(TIMING_SHARE * (deadline - time.monotonic()), MAX_TIMING_SECONDS)
+    with memory.explaining_exhaustion(config):
+        seconds = _seconds_by_windows(config, corpus, world, base, patience)
+    available = (deadline - time.monotonic()) / (1 + SIDE_JOB_SHARE)
+    # Short windows make a step cheaper, and how many steps have them depends on the run's length.
+    for _ in range(10):
+        # A long run is sampled, at a stride that falls on each kind of step in turn.
+        sampled = guess[:: WHOLE_SEQUENCES_EVERY * (len(guess) // 1000) + 1]
+        windows = (windows_per_sequence(config, step) for step in sampled)
+        step_seconds = statistics.fmean(seconds.get(each, seconds[1]) for each in windows)
+        guess = range(guess.start, guess.start + max(1, round(available / step_seconds)))
+        config = config_for(guess.stop)
+    return config
+
+
+def find_base(config: Config) -> ModelFolder | None:
+    """The model that `model.pretrained` names."""
+    if config.model.pretrained is None:
+        return None
+    try:
+        model = locate(config.model.pretrained)
+    except NoSuchModelError:
+        raise UsageError(
+            f"There is no model at {config.model.pretrained} (model.pretrained). Name a run, a "
+            "checkpoint, a Hugging Face folder, or a hub model such as hf:openai-community/gpt2."
+        ) from None
+    base = read_best(model, lambda folder: folder)
+    _refuse_keys_that_differ(config, base)
+    return base
+
+
+def base_kept_by(run: Run) -> ModelFolder | None:
+    """A run has its own copy, as step 0. Failing that, any checkpoint has the same spec."""
+    if run.config.model.pretrained is None:
+        return None
+    for checkpoint in reversed(run.checkpoints()):
+        if not checkpoint.find_damage(with_state=False):
+            return ModelFolder.read(checkpoint.path)
+    raise TinygenError(
+        f"{run.path} has no intact checkpoint, not even its copy of the pretrained model. "
+        "Restore one from a copy, or start a new run."
+    )
+
+
+def prepare_corpus(config: Config, base: ModelFolder | None, progress: Progress) -> Corpus:
+    if base is None:
+        return prepare(config, progress)
+    held_out = max(
+        int(HELD_OUT_BYTES_TIMES_PARAMETERS / base.spec.parameters), LEAST_HELD_OUT_BYTES
+    )
+    tokenizer = BaseTokenizer(
+        base.path / TOKENIZER_FILE,
+        base.metadata.kind,
+        base.tokenizer.split_special_tokens,
+        held_out,
+    )
+    return prepare(config, progress, tokenizer)
+
+
+def _train(run: Run, last_step: int, world: World, callbacks: Callbacks) -> None:
+    config, base = run.config, base_kept_by(run)
+    if world.is_rank_zero:
+        callbacks.on_start(run, model_spec(config, run.corpus, base))
+        if (config.train.device, config.train.precision) == ("cpu", "bf16") and not cpu_has_bf16():
+            log.warning("This CPU only emulates bf16. Set train.precision=auto to go much faster.")
+    with memory.explaining_exhaustion(config, run):
+        trainer = Trainer(config, run.corpus, world, base, next(iter(run.checkpoints()), None))
+        try:
+            trainer.train(run, last_step, callbacks)
+        except DivergedError as error:
+            if world.is_rank_zero:
+                run.record_divergence(trainer.steps_done)
+            raise TinygenError(_divergence_advice(error, trainer.steps_done, run)) from None
+
+
+def _seconds_by_windows(
+    config: Config, corpus: Corpus, world: World, base: ModelFolder | None, patience: float
+) -> dict[int, float]:
+    """What a step takes, by the number of windows that it cuts each sequence into."""
+    harmless = {
+        "train.batch_size": math.ceil(config.train.batch_size / world.size),
+        "train.lr": 1e-6,
+        "train.muon_lr": 1e-6,
+        "train.steps": 10**9,
+    }
+    config = with_settings(config, harmless)
+    trainer = Trainer(config, corpus, World(local_rank=world.local_rank), base)
+    times: dict[int, list[float]] = defaultdict(list)
+    spent = 0.0
+    while spent < patience or min(map(len, times.values()), default=0) < 2:
+        trainer.steps_done %= WHOLE_SEQUENCES_EVERY
+        windows, started = windows_per_sequence(config, trainer.steps_done), time.perf_counter()
+        trainer.step().item()
+        times[windows].append(time.perf_counter() - started)
+        # The first step of each kind pays for allocation and compiling, and does not count.
+        spent += times[windows][-1] if len(times[windows]) > 1 else 0
+    return {windows: statistics.fmean(each[1:]) for windows, each in times.items()}
+
+
+def _refuse_keys_that_differ(config: Config, base: ModelFolder) -> None:
+    given, spec = chosen(settings_of(config)), base.spec
+    exact = {f"model.{key}": getattr(spec, key) for key in ("arch", "heads", "layers", "width")}
+    faults = [
+        f"{key}: it has {value}, and you gave {given[key]}"
+        for key, value in exact.items()
+        if given.get(key, value) != value
+    ]
+    if (seq_len := given.get("model.seq_len", 0)) > spec.seq_len:
+        most = formatting.count(spec.seq_len, "token")
+        faults.append(f"model.seq_len: it sees at most {most}, and you gave {seq_len}")
+    if given.get("model.copy_heads"):
+        faults.append("model.copy_heads: only a fresh model can be wired with them")
+    if config.tokenizer.path:
+        faults.append("tokenizer.path: it can read only the tokens that it was trained on")
+    faults += base.tokenizer.differences_from(config.tokenizer)
+    if faults:
+        heading = f"{config.model.pretrained} keeps its shape and tokenizer, so remove these keys:"
+        raise UsageError(formatting.indented(heading, faults))
+
+
+def _mention_unfinished(name: str) -> None:
+    for run in list_runs(name)[:1]:
+        if not run.finished:
+            path = formatting.argument(run.path)
+            log.warning(
+                f"{path} is unfinished, at step {run.step:,}. This starts a new run. To "
+                f"continue that one, add --resume, or use: tinygen resume {path}"
+            )
+
+
+def _nothing_to_do(run: Run) -> str:
+    if not run.finished:
+        return f"The run is already at step {run.step:,}, so --stop-at leaves nothing to do."
+    return (
+        f"The run has finished its {run.step:,} steps. To train on: "
+        f"tinygen resume {formatting.argument(run.path)} --set train.steps={2 * run.step}"
+    )
+
+
+def _divergence_advice(error: DivergedError, step: int, run: Run) -> str:
+    train = run.config.train
+    keys = f"train.lr (now {train.lr:g})"
+    if train.optimizer == "muon":
+        keys += f" or train.muon_lr (now {train.muon_lr:g})"
+    kept = f"The last good checkpoint, step {run.step:,}, is kept." if run.latest else ""
+    if run.best and run.best != run.latest:
+        kept += f" So is the best, {formatting.path(run.best)}, which can be resumed too."
+    return (
+        f"Training had diverged by step {step:,}: {error}. Those weights were not saved. {kept}\n"
+        f"The learning rate is the usual cause. Lower {keys}, then train again or use: "
+        f"tinygen resume {formatting.argument(run.path)} --set KEY=VALUE"
+    )
