@@ -43,6 +43,7 @@ def test_a_sound_model_passes(arch, seq_len):
 
 
 @pytest.mark.parametrize("kind", ["text_run", "word_run", "records_run", "music_run"])
+@pytest.mark.slow
 def test_the_command_passes_every_kind_of_run(kind, request, cli):
     result = json.loads(cli("check", request.getfixturevalue(kind).path, "--json").out)
     assert result["passed"]
@@ -147,6 +148,7 @@ def test_training_stops_at_a_leak_before_it_saves_anything(config, leaky, cli):
     assert Run(Path("checkpoints/book")).latest is None
 
 
+@pytest.mark.slow
 def test_the_demonstration_is_real(cli, monkeypatch, folder):
     monkeypatch.setitem(demo.SETTINGS, "train.steps", 130)
     monkeypatch.setitem(demo.SETTINGS, "train.batch_size", 12)
@@ -160,6 +162,7 @@ def test_the_demonstration_is_real(cli, monkeypatch, folder):
     assert not [*folder.iterdir()]
 
 
+@pytest.mark.slow
 def test_the_demonstration_is_one_table(cli, monkeypatch):
     monkeypatch.setitem(demo.SETTINGS, "train.steps", 2)
     heading, right, *broken = cli("check", "--demo").out.splitlines()[:5]

@@ -172,6 +172,7 @@ def test_shipped_configs_load_with_four_heads_or_for_music_eight(path):
         *("--help", "--version", "runs", "sample --top-p 0", "train a.txt --set model.haeds=2"),
     ],
 )
+@pytest.mark.slow
 def test_help_and_config_errors_need_no_torch(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "tinygen", *arguments.split()]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -179,3 +180,4 @@ def test_help_and_config_errors_need_no_torch(arguments):
     assert done.returncode == (2 if "0" in arguments or "haeds" in arguments else 0)
     assert "typer" in imported
     assert "torch" not in imported
+    assert "--help" not in arguments or "numpy" not in imported

@@ -16,6 +16,8 @@ from tinygen.runs.run import Run
 from tinygen.training import trainer
 from tinygen.training.callbacks import Callbacks
 
+pytestmark = pytest.mark.slow
+
 EVERY_FIVE = {"train.save_every": 5, "train.eval_every": 5, "model.dropout": 0.1}
 
 

@@ -10,6 +10,8 @@ import tinygen
 from tinygen.analysis import demo
 from tinygen.config.load import load_config, settings_of
 
+pytestmark = pytest.mark.slow
+
 HELP = reference.help_texts()
 KEYS = set(settings_of(load_config("any.txt")))
 

@@ -10,6 +10,8 @@ from helpers import largest_difference, same_bits, trainer_of, weights
 import tinygen
 from tinygen.errors import UsageError
 
+pytestmark = pytest.mark.slow
+
 ROOMY = {"model.width": 96, "model.seq_len": 128, "train.batch_size": 4, "train.precision": "fp32"}
 
 

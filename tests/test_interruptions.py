@@ -15,6 +15,8 @@ from tinygen.runs.checkpoint import Checkpoint
 from tinygen.runs.run import Run
 from tinygen.training.callbacks import Callbacks
 
+pytestmark = pytest.mark.slow
+
 posix_only = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 # Under nohup, the child would inherit the order to ignore them.
 HEAR_HANGUPS = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL) if os.name == "posix" else None

@@ -13,6 +13,7 @@ import tinygen
 
 pytestmark = [
     pytest.mark.llama_cpp,
+    pytest.mark.slow,
     pytest.mark.skipif(not shutil.which("llama-completion"), reason="llama.cpp is not on PATH"),
 ]
 

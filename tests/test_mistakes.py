@@ -9,6 +9,8 @@ from helpers import TINY, prose
 import tinygen
 from tinygen.cli.console import table, wrapped
 
+pytestmark = pytest.mark.slow
+
 SETTING = "To change a setting, add --set"
 QUOTES = "put it in quotes"
 

@@ -180,6 +180,7 @@ def test_without_the_extra_the_error_gives_the_command(music_run, cli, monkeypat
         assert "pip install '.[music]'" in cli(*command, code=1).err
 
 
+@pytest.mark.slow
 def test_the_large_config_takes_a_step():
     settings = {
         "data.source": write_tunes("tunes", 2),

@@ -16,7 +16,10 @@ from helpers import largest_difference, same_bits, wait_until, write_config
 import tinygen
 from tinygen.runs.run import Run
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface"),
+]
 RUN = Run(Path("run"))
 
 
@@ -27,9 +30,9 @@ def free_port():
 
 
 @contextmanager
-def torchrun(*arguments, layout=("--nproc-per-node=2",), port=None):
+def torchrun(*arguments, layout=("--nproc-per-node=2",), port=None, program=("-m", "tinygen")):
     meeting = ("--master-addr=127.0.0.1", f"--master-port={port or free_port()}")
-    command = [sys.executable, "-m", "torch.distributed.run", *layout, *meeting, "-m", "tinygen"]
+    command = [sys.executable, "-m", "torch.distributed.run", *layout, *meeting, *program]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([*command, *arguments], env=environment, **pipes) as launcher:
@@ -104,6 +107,19 @@ def test_two_processes_resume_bit_for_bit_with_dropout(config):
         with torchrun(*arguments) as launcher:
             finish(launcher)
     assert same_bits(RUN.latest, Run(Path("book")).latest)
+
+
+def test_no_thread_of_the_process_group_outlives_training(config):
+    """One that does can abort or hang the process as it exits."""
+    Path("job.py").write_text(
+        "import glob, tinygen\n"
+        "tinygen.train('config.yaml', {'train.steps': 2})\n"
+        "print(*(open(name).read() for name in glob.glob('/proc/self/task/*/comm')))"
+    )
+    with torchrun(program=["job.py"]) as launcher:
+        threads = finish(launcher)[0]
+    assert "python" in threads
+    assert "gloo" not in threads
 
 
 def test_when_the_leader_cannot_start_all_stop(config):

@@ -15,6 +15,8 @@ from tinygen.analysis.report import surprises
 from tinygen.analysis.verdict import Standing, judge
 from tinygen.runs.metrics import StepMetrics
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = (
     '</div><script>alert(1)</script><img src=x onerror="alert(2)"> $x$ {{ 7 * 7 }} 聪明🙂\x1b[31m'
 )

@@ -27,6 +27,7 @@ def names(run):
 
 
 @pytest.mark.parametrize(("arch", "optimizer"), [("modern", "muon"), ("gpt2", "adamw")])
+@pytest.mark.slow
 def test_40_steps_equal_20_a_new_process_and_20_more(config, arch, optimizer):
     settings = {"model.arch": arch, "train.optimizer": optimizer}
     write_config({"data.source": "book.txt", "model.dropout": 0.1, "train.steps": 40} | settings)
@@ -165,6 +166,7 @@ def test_a_run_from_a_gpu_resumes_where_there_is_none(config, caplog, monkeypatc
     assert "train.precision from bf16 to fp32" in caplog.text
 
 
+@pytest.mark.slow
 def test_compile_may_be_switched_on_and_off(config, monkeypatch):
     compiled, compile = [], torch.compile
 

@@ -190,18 +190,21 @@ def test_prompt_files_and_out(cli, text_run, folder):
     assert (folder / "sample.txt").read_text("utf-8") == written
 
 
+@pytest.mark.slow
 def test_stdin_as_a_prompt_on_an_ascii_console(text_run):
     command = ("sample", text_run.path, "--prompt-file", "-")
     done = in_new_process(*command, stdin="猫 is".encode(), PYTHONIOENCODING="ascii")
     assert done.stdout.startswith(b"\\u732b is")
 
 
+@pytest.mark.slow
 def test_a_pipe_gets_utf8_whatever_the_locale(text_run):
     command = ("sample", text_run.path, "--interactive")
     legacy = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     assert in_new_process(*command, stdin="猫".encode(), **legacy).stdout.decode().startswith("猫")
 
 
+@pytest.mark.slow
 def test_interactive_answers_each_line(text_run):
     done = in_new_process("sample", text_run.path, "--interactive", "--json", stdin=b"this\nhere\n")
     assert [json.loads(line)["prompt"] for line in done.stdout.splitlines()] == ["this", "here"]

@@ -87,6 +87,7 @@ def test_words_are_scored_by_loss_and_unknown_rate(word_run):
 
 
 @pytest.mark.parametrize("name", ["default", "classic", "records"])
+@pytest.mark.slow
 def test_shipped_configs_train(name):
     run = tinygen.train(ROOT / f"configs/{name}.yaml", {"train.steps": 12})
     assert run.best_scores.val_loss < 0.9 * math.log(run.corpus.tokenizer.vocab_size)
@@ -118,6 +119,7 @@ def test_the_model_is_sized_from_the_real_vocabulary(folder):
 
 
 @pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
+@pytest.mark.slow
 def test_training_survives_a_narrow_console(encoding):
     command = ("train", INPUTS / "scripts.txt", "--set", "name=猫", "--set", "train.steps=20")
     assert b"\\u732b" in in_new_process(*command, PYTHONIOENCODING=encoding).stderr
@@ -208,6 +210,7 @@ def test_weights_that_are_not_finite_are_never_saved(config, monkeypatch):
     assert all(weight.isfinite().all() for weight in weights("run/step-000003").values())
 
 
+@pytest.mark.slow
 def test_overfitting_is_announced_and_the_best_is_kept(folder, caplog):
     (folder / "a.txt").write_text(prose(50))
     settings = {"data.format": "lines", "train.steps": 400, "train.eval_every": 20}

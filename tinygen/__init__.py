@@ -6,7 +6,6 @@ print(tinygen.load(run).generate("this is a"))
 
 from typing import TYPE_CHECKING, Any
 
-from tinygen import api
 from tinygen.errors import TinygenError
 
 if TYPE_CHECKING:
@@ -20,5 +19,6 @@ def __getattr__(name: str) -> Any:
     """The API is imported on first use, so that `tinygen --help` need not wait for it."""
     if name not in __all__:
         raise AttributeError(f"module 'tinygen' has no attribute {name!r}")
+    from tinygen import api
 
     return getattr(api, name)

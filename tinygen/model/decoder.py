@@ -93,10 +93,10 @@ class KVCache:
         if self.length == 0:
             self.keys = keys.new_empty(B, H, self.capacity, D)
             self.values = values.new_empty(B, H, self.capacity, D)
-        start, self.length = self.length, self.length + T
-        self.keys[:, :, start : self.length] = keys
-        self.values[:, :, start : self.length] = values
-        return self.keys[:, :, : self.length], self.values[:, :, : self.length]
+        self.keys.narrow(2, self.length, T).copy_(keys)
+        self.values.narrow(2, self.length, T).copy_(values)
+        self.length += T
+        return self.keys.narrow(2, 0, self.length), self.values.narrow(2, 0, self.length)
 
 
 class RMSNorm(nn.Module):
@@ -197,7 +197,8 @@ class CausalSelfAttention(nn.Module):
 
     def project(self, x: Tensor, rotate: Rotation) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, each (B, H, T, D) with its own count of heads."""
-        heads = self.qkv(x).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
+        B, T, _ = x.shape
+        heads = self.qkv(x).view(B, T, -1, self.head_size).transpose(1, 2)
         q, k, v = (part.contiguous() for part in heads.split_with_sizes(self.head_counts, dim=1))
         return rotate(self.query_norm(q)), rotate(self.key_norm(k)), v
 

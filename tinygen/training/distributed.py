@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from importlib import import_module
 from typing import cast
 
 import numpy as np
@@ -45,6 +46,9 @@ class World:
         if self.size == 1:
             yield
             return
+        # DDP imports this module, whose default arguments would then keep the group alive for
+        # good. Its threads would outlive Python, and now and then abort or hang the exit.
+        import_module("torch.distributed.nn")
         distributed.init_process_group("gloo", timeout=PATIENCE)
         try:
             yield
@@ -90,6 +94,10 @@ class World:
         if len(share := batch[self.rank :: self.size]):
             return share
         return replace(batch[:1], loss_mask=np.zeros_like(batch.loss_mask[:1]))
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            distributed.barrier()
 
     def all_gather(self, value: float) -> list[float]:
         """Every process's value, in order of rank."""

@@ -142,7 +142,7 @@ class Trainer:
                 is_leaving = self.steps_done == last_step or bool(signal_number)
                 if self.world.is_rank_zero:
                     self._record(run, rows, is_leaving, callbacks)
-            self.world.all_gather(0)  # a launcher kills the rest when one leaves, so wait for all
+            self.world.barrier()  # a launcher kills the rest when one leaves, so wait for all
 
         if signal_number and self.steps_done < train.steps:
             raise Interrupted(run, signal_number)
