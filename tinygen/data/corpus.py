@@ -19,7 +19,8 @@ from tinygen.config.schema import AUTO, Config, DataConfig, Format, TokenizerCon
 from tinygen.data.download import Progress, silent
 from tinygen.data.kinds import KINDS, MUSIC, TEXT, Kind
 from tinygen.data.sources import CACHE, Sources, find_sources
-from tinygen.data.split import Split, read_chunks, survey
+from tinygen.data.split import Split, read_chunks
+from tinygen.data.survey import survey
 from tinygen.data.tokenizer import (
     Tokenizer,
     adopt_tokenizer,
@@ -212,7 +213,7 @@ def _build(
         source_digest=digest,
         unseen_tokens=(~train.seen).nonzero()[0].tolist(),
         split_special_tokens=tokenizer.split_special_tokens,
-        notes=found.notes + _split_notes(split, val.text_bytes),
+        notes=found.notes + split.notes(val.text_bytes),
         checksums=files.checksums(folder),
     )
     (folder / SUMMARY_FILE).write_bytes(files.json_text(summary.model_dump()).encode())
@@ -295,13 +296,3 @@ def _require_text(found_bytes: int, data: DataConfig) -> None:
             f"least {MIN_TRAIN_BYTES} bytes, and writes well from about 100 KB. "
             "Point data.source at more text."
         )
-
-
-def _split_notes(split: Split, val_bytes: int) -> list[str]:
-    notes = []
-    if split.records_also_in_val:
-        records = formatting.count(split.records_also_in_val, "record")
-        notes.append(f"Left out of training {records} that data.val_source also has.")
-    if not val_bytes and (split.data.val_fraction or split.data.val_source):
-        notes.append("Too little text to hold any out: validation is off, and best means latest.")
-    return notes

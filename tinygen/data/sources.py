@@ -15,7 +15,7 @@ from tinygen.config.load import is_local
 from tinygen.config.schema import AUTO, DataConfig, Format
 from tinygen.data.download import Progress, builtin_file, check_sha256, download
 from tinygen.data.kinds import MUSIC, TEXT, Kind
-from tinygen.data.readers import READERS, SourceFile, format_of
+from tinygen.data.readers import READERS, SourceFile, format_of, source_file
 from tinygen.errors import TinygenError, UsageError
 
 log = logging.getLogger(__name__)
@@ -130,7 +130,7 @@ class _Finder:
                 f"Point {key} at plain text, CSV, JSON Lines or MIDI."
             )
         self.skipped |= dict.fromkeys(barren)
-        return [SourceFile(path, self._format_of(path)) for path in dict.fromkeys(paths)]
+        return [source_file(path, self.data) for path in dict.fromkeys(paths)]
 
     def _format_of(self, path: Path) -> Format:
         return format_of(path) if self.data.format == AUTO else self.data.format

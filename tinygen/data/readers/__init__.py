@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from tinygen.config.schema import DataConfig, Format
+from tinygen.config.schema import AUTO, DataConfig, Format
 from tinygen.data.kinds import MUSIC, RECORDS, TEXT, Kind
 from tinygen.data.readers import records, text
 from tinygen.data.readers.text import Notes
@@ -39,6 +39,7 @@ READERS: dict[Format, Reader] = {
 
 
 def format_of(path: Path) -> Format:
+    """By its name alone."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     return next((name for name, reader in READERS.items() if suffix in reader.suffixes), "text")
 
@@ -61,3 +62,8 @@ class SourceFile:
                 yield part
             else:
                 notes.skipped["empty row"] += 1
+
+
+def source_file(path: Path, data: DataConfig) -> SourceFile:
+    """The file, with the format that these settings read it in."""
+    return SourceFile(path, format_of(path) if data.format == AUTO else data.format)

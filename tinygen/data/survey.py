@@ -1,0 +1,111 @@
+"""The first pass over a corpus, which checks that every file reads, and measures it."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+from tinygen import formatting
+from tinygen.config.schema import AUTO, DataConfig
+from tinygen.data.download import Progress
+from tinygen.data.kinds import MUSIC, TEXT
+from tinygen.data.readers import SourceFile
+from tinygen.data.readers.records import format_hint
+from tinygen.data.readers.text import Notes
+from tinygen.data.sources import Sources
+from tinygen.errors import TinygenError, UnusableFileError
+from tinygen.music.events import in_any_key
+
+PROGRESS_BYTES = 1 << 20
+
+
+@dataclass
+class Measured:
+    source: SourceFile
+    chars: int = 0
+    bytes: int = 0
+    documents: int = 0
+    fingerprint: str = ""  # of the text as read, so blind to encoding, line ends and format
+    tune: str = ""  # for a piece of music, a fingerprint that is blind to its key
+
+
+@dataclass
+class Survey:
+    train: list[Measured] = field(default_factory=list)
+    val: list[Measured] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def fingerprint(self) -> str:
+        parts = "".join(measured.fingerprint for measured in self.train + self.val)
+        return hashlib.sha256(parts.encode()).hexdigest()
+
+
+def survey(sources: Sources, data: DataConfig, progress: Progress) -> Survey:
+    """Leaves out empty files, copies, and training files that are also validation files."""
+    surveyor = _Surveyor(data, progress)
+    val = surveyor.distinct(sources.val)
+    train = surveyor.distinct(sources.train)
+    notes = list(dict.fromkeys(surveyor.notes.messages))[:5]
+    if surveyor.copies:
+        copies = formatting.count(surveyor.copies, "file")
+        notes.append(
+            f"Left out {copies} with the same text as a validation file or an earlier file."
+        )
+    notes += [
+        f"Skipped {formatting.count(n, what)}." for what, n in (+surveyor.notes.skipped).items()
+    ]
+    if surveyor.unusable and (not train or (sources.val and not val)):
+        side = "data.val_source" if train else "data.source"
+        heading = f"No file of {side} is usable. Get fresh copies of these, or give others:"
+        raise TinygenError(formatting.indented(heading, surveyor.unusable))
+    if surveyor.unusable:
+        heading = f"Skipped {formatting.count(len(surveyor.unusable), 'unusable file')}:"
+        notes.append(formatting.indented(heading, surveyor.unusable))
+    if train and data.format == AUTO and sources.kind is TEXT:
+        largest = max(train, key=lambda measured: measured.bytes)
+        hint = format_hint(next(largest.source.read(data))[:20_000])
+        notes += [hint] if hint else []
+    return Survey(train, val, notes)
+
+
+class _Surveyor:
+    def __init__(self, data: DataConfig, progress: Progress) -> None:
+        self.data = data
+        self.progress = progress
+        self.fingerprints: set[str] = set()
+        self.notes = Notes()
+        self.unusable: list[str] = []
+        self.copies = self.bytes_read = 0
+
+    def distinct(self, found: list[SourceFile]) -> list[Measured]:
+        kept = []
+        for file in found:
+            try:
+                measured = self._measure(file)
+            except UnusableFileError as error:
+                self.unusable.append(str(error))
+                continue
+            if measured.fingerprint in self.fingerprints:
+                self.copies += 1
+            elif measured.bytes:
+                self.fingerprints.add(measured.fingerprint)
+                kept.append(measured)
+        return kept
+
+    def _measure(self, file: SourceFile) -> Measured:
+        measured, digest, reported = Measured(file), hashlib.sha256(), 0
+        kind = file.kind
+        for text in file.read(self.data, self.notes):
+            if kind is MUSIC:
+                measured.tune = hashlib.sha256(in_any_key(text).encode()).hexdigest()
+            encoded = text.encode()
+            digest.update(encoded + b"\xff" if kind.is_records else encoded)  # never in UTF-8
+            measured.chars += len(text)
+            measured.bytes += len(encoded)
+            measured.documents = measured.documents + 1 if kind.is_records else 1
+            if measured.bytes - reported > PROGRESS_BYTES:
+                reported = measured.bytes
+                self.progress("Reading", self.bytes_read + reported, None)
+        self.bytes_read += measured.bytes
+        self.progress("Reading", self.bytes_read, None)
+        measured.fingerprint = digest.hexdigest()
+        return measured
