@@ -2,6 +2,7 @@ import os
 import random
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from tinygen.training.trainer import Trainer
 ROOT = Path(__file__).parent.parent
 INPUTS = ROOT / "tests" / "inputs"
 COMMAND = [sys.executable, "-m", "tinygen"]
+SCRATCH = tempfile.TemporaryDirectory()  # outside the folder that a test may read as its corpus
 TINY = {
     "model.layers": 2,
     "model.width": 32,
@@ -62,13 +64,14 @@ def random_decoder(arch, vocab_size=50, seq_len=16, heads=4, **features):
 
 def corpus_of(source, **settings):
     """Keys are written with __ for the dot."""
-    return prepare(load_config(source, {k.replace("__", "."): v for k, v in settings.items()}))
+    config = load_config(source, {k.replace("__", "."): v for k, v in settings.items()})
+    return prepare(config, Path(tempfile.mkdtemp(dir=SCRATCH.name), "tokens"))
 
 
 def resolved(source, **overrides):
     """The config that a run would store."""
     config = load_config(source, {k.replace("__", "."): v for k, v in overrides.items()})
-    return resolve(config, prepare(config))
+    return resolve(config, corpus_of(source, **overrides))
 
 
 def trainer_of(source, checkpoint=None, **overrides):

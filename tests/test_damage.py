@@ -106,15 +106,6 @@ def test_an_interrupted_branch_is_no_run(config, monkeypatch):
     assert tinygen.resume().path == run.path
 
 
-def test_a_folder_left_by_a_killed_start_is_reused(config, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr("tinygen.runs.run.RunInfo", None)  # so the last write of all fails
-        with pytest.raises(TypeError):
-            tinygen.train(config, out="run")
-    assert Path("run/config.yaml").exists()
-    assert tinygen.train(config, out="run", resume=True).finished
-
-
 def test_torn_and_surplus_rows_and_drafts_are_cleared(config):
     unbroken, run = tinygen.train(config), tinygen.train(config, stop_at=8)
     surplus = unbroken.metrics.path.read_bytes().splitlines(keepends=True)[8:12]

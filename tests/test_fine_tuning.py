@@ -11,12 +11,12 @@ from transformers import AutoModelForCausalLM
 
 import tinygen
 from tinygen.config.load import load_config
-from tinygen.data.download import silent
+from tinygen.data.corpus import prepare
 from tinygen.hf.architectures import make_spec
 from tinygen.hf.folder import ModelFolder
 from tinygen.runs.run import Run
 from tinygen.training.auto import resolve
-from tinygen.training.start import prepare_corpus
+from tinygen.training.start import base_tokenizer
 
 SHORT = {"model.pretrained": "base", "train.steps": 30, "train.device": "cpu"}
 
@@ -127,14 +127,30 @@ def test_it_never_falls_back_on_random_weights_or_drops_what_was_trained(base, c
     assert "its copy of the pretrained model" in cli("resume", code=1).err
 
 
-def test_a_start_that_was_killed_leaves_no_step_0_to_the_next_run(base, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(Run, "record", lambda *arguments: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
-            tinygen.train("sequel.txt", SHORT)
-    assert Path("checkpoints/sequel/step-000000").exists()
+def test_a_start_that_was_killed_leaves_no_step_0_to_the_next_run(base):
+    killed = tinygen.train("sequel.txt", SHORT, stop_at=1)
+    shutil.rmtree(killed.latest)
+    for name in ("run.json", "metrics.jsonl"):
+        (killed.path / name).unlink()
     run = tinygen.train("sequel.txt", {"train.steps": 2})
     assert (run.path.name, run.step_zero) == ("sequel", None)
+
+
+def test_if_it_only_does_harm_the_starting_model_is_the_best(base, cli):
+    Path("more.txt").write_text(prose(400, seed=2))
+    flags = ("--set=model.pretrained=base", "--set=train.lr=0.1", "--set=train.steps=12")
+    assert "only made it worse" in cli("train", "more.txt", *flags).out
+    run = Run(Path("checkpoints/more"))
+    assert run.best == run.step_zero.path
+    for command in (["sample"], ["export", "--out=out"]):
+        assert "Using step 0 of checkpoints/more: the pretrained model" in cli(*command).err
+    assert largest_difference("out", base.best) == 0
+
+
+@pytest.mark.parametrize(("steps", "is_short"), [(3, True), (12, True), (100, False)])
+def test_a_run_too_short_to_matter_says_so_before_it_starts(base, cli, steps, is_short):
+    flags = ("--set=model.pretrained=base", f"--set=train.steps={steps}", "--stop-at=1")
+    assert ("too short to change" in cli("train", "sequel.txt", *flags).err) == is_short
 
 
 def test_the_starter_config_and_the_runs_own_both_serve(cli):
@@ -198,7 +214,7 @@ def test_the_defaults_for_a_large_model_suit_a_cpu():
     on_a_cpu = {"data.source": "long.txt", "train.device": "cpu"}
     shipped = load_config(ROOT / "configs/finetune-gpt2.yaml", on_a_cpu)
     config = load_config(on_a_cpu, {"model.pretrained": shipped.model.pretrained})
-    corpus = prepare_corpus(config, distilgpt2, silent)
+    corpus = prepare(config, Path("tokens"), base=base_tokenizer(distilgpt2))
     train, model = (short := resolve(config, corpus, distilgpt2)).train, short.model
     assert corpus.summary.val_bytes < 20_000
     assert train.lr <= 2e-4

@@ -32,6 +32,12 @@ def test_a_version_1_run_resumes_with_the_recipe_it_began_with(old_run):
     assert run.val_bits_per_byte == pytest.approx(0.7184, abs=5e-3)
 
 
+def test_an_old_run_is_said_to_resume_inexactly_and_is_hidden_from_git(old_run, caplog):
+    tinygen.resume(old_run, stop_at=101)
+    assert "not bit-identical to it: this run last trained with an earlier tinygen" in caplog.text
+    assert (old_run / ".gitignore").exists()
+
+
 def test_a_version_1_checkpoint_branches(old_run):
     original = tinygen.resume(old_run)
     branch = tinygen.resume(old_run / "step-000100")

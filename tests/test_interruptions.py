@@ -1,4 +1,6 @@
 import os
+import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -90,6 +92,39 @@ def test_ctrl_c_before_training_says_that_nothing_was_started(cli, config, monke
 def test_a_second_ctrl_c_names_the_run_to_resume(cli, config, monkeypatch):
     monkeypatch.setattr(Display, "on_step", lambda *_: [signal.raise_signal(2) for _ in "12"])
     assert "tinygen resume elsewhere" in cli("train", config, "--out=elsewhere", code=130).err
+
+
+@posix_only
+@pytest.mark.parametrize("module", ["typer", "pydantic", "torch._C", "torch.nn"])
+def test_ctrl_c_during_the_first_imports_leaves_quietly(config, module):
+    program = f"""if True:
+        import os, sys
+        from tinygen.__main__ import main
+        ctrl_c = lambda: os.kill(os.getpid(), 2)
+        sys.addaudithook(lambda event, a: event == "import" and a[0] == {module!r} and ctrl_c())
+        main()"""
+    command = [sys.executable, "-c", program, "train", config, "--set=train.steps=100000"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    assert done.returncode == 130
+    assert "Traceback" not in done.stderr
+
+
+@posix_only
+def test_closed_streams_end_no_command(config):
+    def run(arguments, redirections):
+        command = f"{shlex.join([*COMMAND, *arguments])} {redirections}"
+        return subprocess.run(command, shell=True, capture_output=True, timeout=100)
+
+    assert run(["train", config], "<&- >&- 2>&-").returncode == 0
+    assert Run(Path("checkpoints/book")).finished
+    for arguments, redirections in (
+        (["sample", "--interactive"], "<&-"),
+        (["sample", "--prompt-file=-"], "<&- >&-"),
+        (["sample", "--count=50"], "| head -c 1"),
+    ):
+        said = run(arguments, redirections).stderr
+        assert b"Using step 20" in said
+        assert not re.search(b"Traceback|Error|Exception", said)
 
 
 def test_a_live_run_can_be_sampled_but_not_shared_and_its_lock_dies_with_it(cli, config):

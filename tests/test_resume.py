@@ -76,7 +76,6 @@ def test_a_moved_project_resumes_without_its_corpus(config, folder, monkeypatch,
     (folder / "elsewhere").mkdir()
     for name in ("checkpoints", config):
         shutil.move(name, "elsewhere")
-    shutil.rmtree("data")
     (folder / "book.txt").unlink()
     monkeypatch.chdir("elsewhere")
     assert same_bits(tinygen.train(config, resume=True).latest, unbroken.latest)
@@ -158,12 +157,32 @@ def test_a_config_full_of_autos_resumes_without_a_change(config, caplog):
 def test_a_run_from_a_gpu_resumes_where_there_is_none(config, caplog, monkeypatch):
     run = tinygen.train(config, {"train.device": "auto"}, stop_at=5)
     on_a_gpu = validate(run.info.settings | {"train.device": "cuda", "train.precision": "bf16"}, "")
-    run.record(on_a_gpu, run.asked, processes=1)
+    run.record(on_a_gpu, run.asked, 1, run.info.environment)
     for backend in (torch.cuda, torch.backends.mps):
         monkeypatch.setattr(backend, "is_available", lambda: False)
     assert tinygen.resume().finished
     assert "train.device from cuda to cpu" in caplog.text
     assert "train.precision from bf16 to fp32" in caplog.text
+    assert "not bit-identical to it: this run last trained with train.device cuda" in caplog.text
+
+
+def test_it_says_when_it_will_not_be_bit_identical(config, caplog, request, monkeypatch):
+    request.addfinalizer(partial(torch.set_num_threads, threads := torch.get_num_threads()))
+    run = tinygen.resume(tinygen.train(config, stop_at=2), stop_at=4)
+    assert "bit-identical" not in caplog.text
+    torch.set_num_threads(threads + 1)
+    tinygen.resume(run, stop_at=5)
+    assert f"with threads {threads} (now {threads + 1})." in caplog.text
+    monkeypatch.setattr("tinygen.training.start.__version__", "9.0")
+    tinygen.resume(run, stop_at=6)
+    assert f"with tinygen {tinygen.__version__} (now 9.0)." in caplog.text
+
+
+def test_a_finished_run_notices_an_edited_corpus(cli, config):
+    tinygen.train(config)
+    assert "has changed" not in cli("train", config, "--resume").err
+    Path("book.txt").write_text(prose(700))
+    assert "The corpus has changed" in cli("train", config, "--resume").err
 
 
 @pytest.mark.slow

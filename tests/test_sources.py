@@ -5,15 +5,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
-from helpers import TINY, corpus_of, documents, prose
+from helpers import corpus_of, documents, prose
 
 import tinygen
-from tinygen.config.load import load_config
-from tinygen.data.corpus import prepare
 from tinygen.data.download import python_reference
 from tinygen.data.sources import corpus_name
 from tinygen.errors import TinygenError
-from tinygen.training.callbacks import Callbacks
 
 TEXT = prose(50).encode()
 DIGEST = hashlib.sha256(TEXT).hexdigest()
@@ -164,32 +161,3 @@ def test_a_failed_download_leaves_nothing(server, folder, path, sha256, message)
     with pytest.raises(TinygenError, match=message):
         corpus_of(server[0] + path, data__sha256=sha256)
     assert list((folder / "data").iterdir()) == []
-
-
-def test_the_cache_is_keyed_by_content_and_settings(config, folder):
-    first = corpus_of("book.txt").folder
-    assert first.is_relative_to(folder / "data/.cache")
-    (folder / "renamed.txt").write_text(prose(600))
-    assert corpus_of("renamed.txt", train__steps=5, seed=3).folder == first
-    changes = [{"data__val_fraction": 0.2}, {"tokenizer__kind": "char"}, {"data__format": "lines"}]
-    others = {corpus_of("book.txt", **change).folder for change in changes}
-    (folder / "book.txt").write_text(prose(600).replace("heron", "egret"))
-    assert len({first, *others, corpus_of("book.txt").folder}) == 5
-
-
-def test_a_cached_corpus_is_not_encoded_again_unless_damaged(config):
-    ids = corpus_of(config).folder / "train.ids"
-    intact, tasks = ids.read_bytes(), []
-    tinygen.train("book.txt", TINY, callbacks=Callbacks(on_progress=lambda *a: tasks.append(a)))
-    assert not tasks
-    ids.write_bytes(intact[:100])
-    assert corpus_of(config).train.ids.tobytes() == intact
-
-
-def test_a_corpus_edited_while_it_is_read_is_not_cached(config, folder):
-    def edit(*progress):
-        (folder / "book.txt").write_text(prose(600, seed=1))
-
-    with pytest.raises(TinygenError, match="changed while it was being read"):
-        prepare(load_config(config), edit)
-    assert list(folder.glob("data/.cache/*/tokens")) == []

@@ -1,8 +1,10 @@
 """One function for each verb. Each checks its settings before it imports torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from tinygen import files
@@ -73,16 +75,21 @@ def resume(
     )
 
 
+@contextmanager
 def tokenize(
-    config: ConfigLike, overrides: Overrides = None, progress: Progress = silent
-) -> Corpus:
-    checked = load_config(config, overrides)
-    if not checked.model.pretrained:
-        return prepare(checked, progress)
+    config: ConfigLike,
+    overrides: Overrides = None,
+    progress: Progress = silent,
+    dump: Path | None = None,
+) -> Iterator[Corpus]:
+    """The corpus as a run would have it. Its tokens are deleted when the context ends."""
+    checked, base = load_config(config, overrides), None
+    if checked.model.pretrained:
+        from tinygen.training.start import base_tokenizer, find_base
 
-    from tinygen.training.start import find_base, prepare_corpus
-
-    return prepare_corpus(checked, find_base(checked), progress)
+        base = base_tokenizer(find_base(checked))
+    with TemporaryDirectory(prefix="tinygen-", ignore_cleanup_errors=True) as scratch:
+        yield prepare(checked, Path(scratch, "tokens"), progress, base, dump=dump)
 
 
 def load(model: Location | None = None, device: Device | None = None) -> "TextModel":

@@ -8,6 +8,7 @@ import copy
 import tempfile
 from collections.abc import Iterable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -57,9 +58,9 @@ class Trial(NamedTuple):
 def trials() -> Iterator[Trial]:
     """The same data, seed and steps each time. Only the mask differs."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        with contextlib.chdir(scratch):  # so that no token cache is left behind
-            config = load_config(PYTHON_REFERENCE, SETTINGS)
-            corpus = prepare(config)
+        config = load_config(PYTHON_REFERENCE, SETTINGS)
+        with contextlib.chdir(scratch):  # so that nothing is left in the working folder
+            corpus = prepare(config, Path(scratch, "tokens"))
         for name, reaches in MASKS.items():
             yield _trial(name, reaches, resolve(config, corpus), corpus)
 

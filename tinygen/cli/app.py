@@ -1,8 +1,6 @@
 """The `tinygen` command. Commands import what they need when they run, so help is instant."""
 
-import atexit
 import errno
-import gc
 import re
 import shlex
 import sys
@@ -74,8 +72,6 @@ def build_app() -> typer.Typer:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    if arguments is None:  # the process is ours
-        _calm_the_collector()
     console.set_up()
     typed = sys.argv[1:] if arguments is None else arguments
     try:
@@ -91,13 +87,6 @@ def main(arguments: list[str] | None = None) -> None:
         if leaving.code == UsageError.exit_code:  # the parser has said why
             _advise(typed)
         raise
-
-
-def _calm_the_collector() -> None:
-    """Importing torch makes half a million objects that live for ever. Searching them for garbage
-    again and again, and once more at exit, would take a third of a short command's time."""
-    gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
 
 
 def _advise(arguments: list[str], error: TinygenError | None = None) -> None:

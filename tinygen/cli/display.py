@@ -12,7 +12,7 @@ from tqdm import tqdm
 from tinygen import formatting
 from tinygen.cli import console
 from tinygen.config.load import is_local
-from tinygen.data.corpus import Corpus
+from tinygen.data.corpus import Corpus, Summary
 from tinygen.data.kinds import MUSIC
 from tinygen.runs.checkpoint import Manifest
 from tinygen.runs.metrics import HARMLESS_EPOCHS, SIDE_JOB_SHARE, StepMetrics
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 SECONDS_BETWEEN_LINES = 10
 STEPS_BEFORE_ESTIMATE = 5
 PREVIEW_CHARS = 160
+EXCERPT_CHARS, EXCERPT_TOKENS, EXCERPT_DOCUMENTS = 66, 2000, 50
 
 
 class Display:
@@ -121,6 +122,7 @@ def describe_corpus(corpus: Corpus) -> list[str]:
         console.labelled(
             "Corpus", f"{formatting.size(corpus.text_bytes)} in {documents}, {held_out} held out"
         ),
+        *_describe_files(summary),
         console.labelled(
             "Tokens",
             f"{corpus.text_tokens:,} from a vocabulary of {corpus.tokenizer.vocab_size:,}, "
@@ -142,6 +144,7 @@ def _describe_plan(run: Run, spec: "ModelSpec") -> str:
     lines = [
         console.labelled("Run", formatting.path(run.path) + resuming),
         *describe_corpus(run.corpus),
+        *_describe_text(run.corpus),
         console.labelled("Model", model),
         *_describe_start(run),
         console.labelled("Training", f"{steps}, {epochs} epochs ({how})"),
@@ -160,6 +163,24 @@ def _deserved_minutes(run: Run) -> int | None:
     return 10 if run.epochs < HARMLESS_EPOCHS and not run.config.model.pretrained else None
 
 
+def _describe_files(summary: Summary) -> list[str]:
+    if summary.files < 2:
+        return []
+    sizes = (f"{name} ({formatting.size(size)})" for name, size in summary.largest_files)
+    return [console.labelled("Largest", ", ".join(sizes))]
+
+
+def _describe_text(corpus: Corpus) -> list[str]:
+    """A line as it was read. A wrong encoding shows in what is not ASCII, so that is preferred."""
+    tokens, tokenizer = corpus.train, corpus.tokenizer
+    documents = map(tokens.document, range(min(tokens.documents, EXCERPT_DOCUMENTS)))
+    text = "\n".join(tokenizer.decode(ids[:EXCERPT_TOKENS].tolist()) for ids in documents)
+    lines = [" ".join(line.split()) for line in text.splitlines()]
+    line = max(lines, key=lambda line: (not line.isascii(), min(len(line), 40)), default="")
+    first = next((at for at, char in enumerate(line) if not char.isascii()), 0)
+    return [console.labelled("Text", line[max(0, first - EXCERPT_CHARS + 20) :][:EXCERPT_CHARS])]
+
+
 def _describe_start(run: Run) -> list[str]:
     if not (name := run.config.model.pretrained):
         return []
@@ -173,7 +194,7 @@ def _describe_start(run: Run) -> list[str]:
 
 
 def describe_validation(scores: StepMetrics | Manifest, run: Run) -> str:
-    if run.config.data.format == "midi":
+    if run.corpus.kind is MUSIC:
         return f"loss {scores.val_loss:.3f} per event"
     if scores.val_bits_per_byte is not None:
         return f"{scores.val_bits_per_byte:.3f} bits per byte"

@@ -3,6 +3,7 @@
 import ctypes
 import platform
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -122,43 +123,39 @@ def tokenize(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Save the tokenizer, for tokenizer.path.")
     ] = None,
+    dump: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write each document as it was read, as JSON Lines."),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Run the tokenizer step alone, and show what it made.
+    """Read and tokenize a corpus, and show what would be learned.
 
     \b
-    Example:
+    Examples:
+      tinygen tokenize book.txt --dump read.jsonl
       tinygen tokenize book.txt --set tokenizer.vocab_size=2000 --out tokenizer.json
     """
     from tinygen import api
-    from tinygen.cli.display import Display, describe_corpus
+    from tinygen.cli.display import Display
     from tinygen.config.load import parse_assignments
 
-    if out:
-        files.refuse_existing(out)
-    with Display() as display:
-        corpus = api.tokenize(sources, parse_assignments(assignments or ()), display.on_progress)
-    if out:
-        files.write_text(out, corpus.tokenizer.to_json())
-        console.say(f"Wrote {out}. To use it, set tokenizer.path.")
-
-    if as_json:
-        console.write_json(
-            {
-                "documents": corpus.summary.documents,
-                "bytes": corpus.text_bytes,
-                "val_bytes": corpus.summary.val_bytes,
-                "tokens": corpus.text_tokens,
-                "vocab_size": corpus.tokenizer.vocab_size,
-                "bytes_per_token": corpus.text_bytes / corpus.text_tokens,
-                "fingerprint": corpus.summary.fingerprint,
-                "example": _example(corpus),
-            }
-        )
-    else:
-        example = formatting.printable("|".join(_example(corpus))).replace("\n", "\\n")
-        lines = [*describe_corpus(corpus), console.labelled("Example", example)]
-        console.write("\n".join(lines) + "\n")
+    for path in filter(None, (out, dump)):
+        files.refuse_existing(path)
+    if out and out == dump:
+        raise UsageError(f"--out and --dump both name {out}. Give each its own file.")
+    overrides = parse_assignments(assignments or ())
+    with ExitStack() as stack:
+        with Display() as display:
+            corpus = stack.enter_context(
+                api.tokenize(sources, overrides, display.on_progress, dump)
+            )
+        if dump:
+            console.say(f"Wrote {dump}")
+        if out:
+            files.write_text(out, corpus.tokenizer.to_json())
+            console.say(f"Wrote {out}. To use it, set tokenizer.path.")
+        _show_corpus(corpus, as_json)
 
 
 def init(
@@ -279,6 +276,28 @@ def _report(run: "Run", as_json: bool) -> None:
                 f"Against {describe_validation(before, run)} before, that is {verdict}.\n"
             )
     console.write(f"To sample: tinygen sample {path} {run.corpus.kind.sample_flags}\n")
+
+
+def _show_corpus(corpus: "Corpus", as_json: bool) -> None:
+    from tinygen.cli.display import describe_corpus
+
+    if as_json:
+        console.write_json(
+            {
+                "documents": corpus.summary.documents,
+                "bytes": corpus.text_bytes,
+                "val_bytes": corpus.summary.val_bytes,
+                "tokens": corpus.text_tokens,
+                "vocab_size": corpus.tokenizer.vocab_size,
+                "bytes_per_token": corpus.text_bytes / corpus.text_tokens,
+                "fingerprint": corpus.summary.fingerprint,
+                "example": _example(corpus),
+            }
+        )
+    else:
+        example = formatting.printable("|".join(_example(corpus))).replace("\n", "\\n")
+        lines = [*describe_corpus(corpus), console.labelled("Example", example)]
+        console.write("\n".join(lines) + "\n")
 
 
 def _example(corpus: "Corpus") -> list[str]:

@@ -1,24 +1,26 @@
 """A corpus as training reads it, and how it is prepared from the files."""
 
 import hashlib
+import json
 import logging
 import math
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import NamedTuple
 
 import numpy as np
-from filelock import FileLock
 from pydantic import BaseModel
 
-from tinygen import files, formatting
+from tinygen import __version__, files, formatting
 from tinygen.config.load import is_local, load_config
 from tinygen.config.schema import AUTO, Config, DataConfig, Format, TokenizerConfig
 from tinygen.data.download import Progress, silent
 from tinygen.data.kinds import KINDS, MUSIC, TEXT, Kind
-from tinygen.data.sources import CACHE, Sources, find_sources
+from tinygen.data.sources import Sources, find_sources
 from tinygen.data.split import Split, read_chunks
 from tinygen.data.survey import survey
 from tinygen.data.tokenizer import (
@@ -37,14 +39,17 @@ log = logging.getLogger(__name__)
 
 SUMMARY_FILE = "corpus.json"
 TOKENIZER_FILE = "tokenizer.json"
-CACHE_VERSION = 3  # raise it when the same files and settings should give other tokens
+LARGEST_FILES = 3
 MIN_TRAIN_BYTES = 32
 PROGRESS_CHARS = 1 << 18
 
 
 class Summary(BaseModel):
     kind: str | None = None  # stored since format 4
-    format: Format | None  # None for a mixture of CSV and JSON Lines
+    format: Format | None  # None unless one format would read just what `auto` did
+    reuse_key: str | None = None
+    files: int = 0
+    largest_files: list[tuple[str, int]] = []  # each one's name, and its bytes as read
     documents: int
     train_bytes: int
     val_bytes: int
@@ -57,7 +62,7 @@ class Summary(BaseModel):
 
 
 class Corpus:
-    """A folder with a tokenizer and both encoded splits: a cache entry, or a run's `tokens/`."""
+    """A folder with a tokenizer and both encoded splits: a run's `tokens/`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -93,6 +98,12 @@ class Corpus:
     def text_tokens(self) -> int:
         return self.train.text_tokens + (self.val.text_tokens if self.val else 0)
 
+    def has_key(self, reuse_key: str) -> bool:
+        try:
+            return self.summary.reuse_key == reuse_key and not self.find_damage()
+        except (OSError, ValueError):
+            return False
+
     def find_damage(self) -> str | None:
         try:
             return files.find_damage(self.folder, self.summary.checksums)
@@ -115,22 +126,27 @@ class BaseTokenizer(NamedTuple):
 
 
 def prepare(
-    config: Config, progress: Progress = silent, base: BaseTokenizer | None = None
+    config: Config,
+    folder: Path,
+    progress: Progress = silent,
+    base: BaseTokenizer | None = None,
+    others: Iterable[Corpus] = (),
+    dump: Path | None = None,
 ) -> Corpus:
-    """The tokenizer step: read, split, train the tokenizer, encode. Its result is cached."""
+    """The tokenizer step: read, split, train the tokenizer, and encode into a new `folder`.
+
+    If one of `others` was made from the same files and settings, its tokens are linked instead.
+    `dump` is a file to write the documents to, as they were read.
+    """
     sources = find_sources(config.data, progress)
     sources.report_skipped()
     digest = sources.digest()
-    entry = CACHE.resolve() / _cache_key(config, digest, base)
-    folder = entry / "tokens"
-    entry.mkdir(parents=True, exist_ok=True)
-    with FileLock(entry / "lock"):  # a second process waits, and then finds the work done
-        files.clear_drafts(entry)
-        if folder.exists() and Corpus(folder).find_damage():
-            files.discard(folder)
-        if not folder.exists():
-            with files.staged(folder) as draft:
-                _build(draft, config, sources, digest, base, progress)
+    key = _reuse_key(config, sources, digest, base)
+    if twin := next((other for other in others if other.has_key(key)), None):
+        files.link_folder(twin.folder, folder)
+    else:
+        with files.staged(folder) as draft:
+            _build(draft, config, sources, digest, base, progress, dump)
     corpus = Corpus(folder)
     for note in corpus.summary.notes:
         log.warning(note)
@@ -162,7 +178,8 @@ def peek(source: str) -> Kind:
     return first.kind
 
 
-def _cache_key(config: Config, digest: str, base: BaseTokenizer | None) -> str:
+def _reuse_key(config: Config, sources: Sources, digest: str, base: BaseTokenizer | None) -> str:
+    """All that the tokens and the summary depend on."""
     path = config.tokenizer.path
     if path and not Path(path).is_file():
         raise UsageError(f"There is no file {path} (tokenizer.path). Name a tokenizer.json.")
@@ -173,8 +190,9 @@ def _cache_key(config: Config, digest: str, base: BaseTokenizer | None) -> str:
         config.tokenizer.vocab_size,
     )
     reading = config.data.model_copy(update={"source": (), "val_source": (), "sha256": None})
-    identity = repr((CACHE_VERSION, digest, reading, tokenizer, base and base[2:]))
-    return hashlib.sha256(identity.encode()).hexdigest()[:24]
+    names = [file.path.name for file in sources.train + sources.val]
+    identity = ascii((__version__, digest, names, reading, tokenizer, base and base[2:]))
+    return hashlib.sha256(identity.encode()).hexdigest()
 
 
 def _build(
@@ -184,6 +202,7 @@ def _build(
     digest: str,
     base: BaseTokenizer | None,
     progress: Progress,
+    dump: Path | None,
 ) -> None:
     found = survey(sources, config.data, progress)
     _require_text(sum(file.bytes for file in found.train), config.data)
@@ -192,7 +211,8 @@ def _build(
 
     folder.mkdir()
     (folder / TOKENIZER_FILE).write_bytes(tokenizer.to_json().encode())
-    train, val = _encode(_watched(split, "Encoding", progress), tokenizer, folder)
+    chunks = _watched(split, "Encoding", progress)
+    train, val = _encode(_dumped(chunks, dump) if dump else chunks, tokenizer, folder)
     if not train.text_bytes:
         _require_text(0, config.data)
     if set(train.seen.nonzero()[0]) <= {tokenizer.separator, tokenizer.unknown}:
@@ -202,10 +222,13 @@ def _build(
             "The corpus changed while it was being read. Try again once it is still."
         )
 
-    formats = {file.format for file in sources.train + sources.val}
+    largest = sorted(found.train, key=lambda measured: -measured.bytes)[:LARGEST_FILES]
     summary = Summary(
         kind=sources.kind.name,
-        format=formats.pop() if len(formats) == 1 else None,
+        format=_one_format(config.data, sources),
+        reuse_key=_reuse_key(config, sources, digest, base),
+        files=len(found.train + found.val),
+        largest_files=[(each.source.path.name, each.bytes) for each in largest],
         documents=sum(file.documents for file in found.train + found.val),
         train_bytes=train.text_bytes,
         val_bytes=val.text_bytes,
@@ -264,6 +287,33 @@ def _encode(
         train.finish()
         val.finish()
     return train, val
+
+
+def _dumped(chunks: Iterator[tuple[bool, Chunk]], path: Path) -> Iterator[tuple[bool, Chunk]]:
+    """Passes the chunks on, and writes their documents as JSON Lines: training, then validation."""
+    with files.staged(path) as draft, draft.open("wb") as train, TemporaryFile() as val:
+        for held_out, chunk in chunks:
+            file, side = (val, b"validation") if held_out else (train, b"train")
+            if chunk.opens:  # a document may be too long to hold, so its string is left open
+                file.write(b'"}\n' * bool(file.tell()) + b'{"split": "%s", "text": "' % side)
+            file.write(json.dumps(chunk.text, ensure_ascii=False)[1:-1].encode())
+            yield held_out, chunk
+        for file in (train, val):
+            file.write(b'"}\n' * bool(file.tell()))
+        val.seek(0)
+        shutil.copyfileobj(val, train)
+
+
+def _one_format(data: DataConfig, sources: Sources) -> Format | None:
+    """For the stored config. On a folder, naming a format may also change which files are read."""
+    named = data.model_copy(update={"format": sources.train[0].format})
+    if not all(map(is_local, data.source + data.val_source)):  # a second look could download
+        return named.format if len(sources.train + sources.val) == 1 else None
+    with suppress(TinygenError):
+        again = find_sources(named, silent)
+        if (again.train, again.val) == (sources.train, sources.val):
+            return named.format
+    return None
 
 
 def _watched(split: Split, task: str, progress: Progress) -> Iterator[tuple[bool, Chunk]]:

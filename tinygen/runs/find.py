@@ -127,14 +127,27 @@ def read_best(model: Model, read: Callable[["ModelFolder"], T]) -> T:
         return read(ModelFolder.read(model.folder(), model.hub_name))
     for checkpoint in _intact_checkpoints(model):
         try:
-            return read(ModelFolder.read(checkpoint.path))
+            result = read(ModelFolder.read(checkpoint.path))
         except (FileNotFoundError, TinygenError):
             if checkpoint.path.exists():  # else it was just pruned, by a trainer with a better one
                 raise
+        else:
+            if isinstance(model, Run):
+                log.info(_why_this_step(model, checkpoint))
+            return result
     raise TinygenError(
         f"{model.path} has no intact checkpoint yet. Wait if it is training, or else go on "
         f"with it: tinygen resume {formatting.argument(model.path)}"
     )
+
+
+def _why_this_step(run: Run, checkpoint: Checkpoint) -> str:
+    reason = "the best on held-out text"
+    if not checkpoint.step:
+        reason = "the pretrained model, since fine-tuning has not improved on it"
+    elif not checkpoint.manifest or checkpoint.manifest.val_loss is None:
+        reason = "the latest, since none has a held-out score"
+    return f"Using step {checkpoint.step:,} of {formatting.path(run.path)}: {reason}."
 
 
 def _intact_checkpoints(model: Run | Checkpoint) -> Iterator[Checkpoint]:

@@ -27,16 +27,18 @@ log = logging.getLogger(__name__)
 CONFIG_FILE = "config.yaml"
 RUNS_FOLDER = Path("checkpoints")
 LOCK_FILE = ".tinygen-lock"
+GITIGNORE = ".gitignore"
 TOKENS_FOLDER = "tokens"
 STEP_ZERO_FOLDER = "step-000000"
 LATEST_KEPT = 3
-BEGINNINGS = {LOCK_FILE, TOKENS_FOLDER, STEP_ZERO_FOLDER, CONFIG_FILE}  # made before run.json
+BEGINNINGS = {LOCK_FILE, GITIGNORE, TOKENS_FOLDER, STEP_ZERO_FOLDER, CONFIG_FILE}  # before run.json
 
 
 class RunInfo(BaseModel):
     format_version: int = FORMAT_VERSION
     last_started: datetime
     processes: int
+    environment: dict[str, str] = {}  # what else the exact bits of a step depend on
     settings: Settings  # config.yaml shows these, and may since have been edited
     asked: Settings  # the values that the user chose; all others were defaults or `auto`
     diverged_at: int | None = None  # the step, if that is how the last start ended
@@ -98,15 +100,27 @@ class Run:
             )
         return self.corpus
 
-    def record(self, config: Config, asked: Settings, processes: int) -> None:
+    def record(
+        self, config: Config, asked: Settings, processes: int, environment: dict[str, str]
+    ) -> None:
         """Until this has written run.json, the folder is not yet a run."""
         settings = settings_of(config)
         text = yaml.safe_dump(nest(settings), sort_keys=False, allow_unicode=True)
         files.write_text(self.path / CONFIG_FILE, text)
-        now = datetime.now(UTC)
-        self._write_info(
-            RunInfo(last_started=now, processes=processes, settings=settings, asked=chosen(asked))
+        self.hide_from_git()
+        info = RunInfo(
+            last_started=datetime.now(UTC),
+            processes=processes,
+            environment=environment,
+            settings=settings,
+            asked=chosen(asked),
         )
+        self._write_info(info)
+
+    def hide_from_git(self) -> None:
+        """Its tokens decode to the user's text. A .gitignore that the user has edited is kept."""
+        if not (self.path / GITIGNORE).exists():
+            files.write_text(self.path / GITIGNORE, "# A run holds its whole corpus.\n*\n")
 
     def record_divergence(self, step: int) -> None:
         self._write_info(self.info.model_copy(update={"diverged_at": step}))
@@ -227,27 +241,65 @@ def refuse_occupied(out: Path) -> None:
 
 
 @contextmanager
-def claim(name: str, out: Path | None, parent: Path = RUNS_FOLDER) -> Iterator[Run]:
+def claim(
+    name: str, out: Path | None, parent: Path = RUNS_FOLDER, alone: bool = False
+) -> Iterator[Run]:
     """A vacant, locked folder: `out`, or the first free one of name, name-2, name-3 and so on.
 
-    A folder that holds anything else is never taken.
+    A folder that holds anything else is never taken. If `alone`, it is an error that another
+    process is starting a run of this name. Unless the folder becomes a run, nothing of it is left.
     """
     numbered = (parent / (f"{name}-{n}" if n > 1 else name) for n in count(1))
-    for path in [out] if out else numbered:
-        if not _is_vacant(path):
-            continue
+    for path in filter(_is_vacant, [out] if out else numbered):
+        made = [folder for folder in (path, *path.parents) if not folder.exists()]
         path.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
             try:
-                stack.enter_context(Run(path).lock())
+                stack.enter_context((run := Run(path)).lock())
             except RunInUseError:
+                if alone or out:
+                    raise
                 continue
-            if _is_vacant(path):  # another process may have come and gone before we had the lock
-                for leftover in filter(Path.is_dir, map(path.joinpath, BEGINNINGS)):
-                    files.discard(leftover)
-                yield Run(path)
-                return
+            if not _is_vacant(path):  # another process came and went before we had the lock
+                continue
+            _clear_beginnings(run)
+            run.hide_from_git()
+            try:
+                yield run
+            finally:
+                if not run.exists():
+                    _clear_beginnings(run)
+                    stack.close()
+                    _remove_if_empty(run, made)
+            return
     raise UsageError(f"{out} is already in use. Name another --out.")
+
+
+def clear_killed_starts(parent: Path) -> None:
+    """A process that is killed as it makes a run leaves tokens that no run owns."""
+    for lock in parent.glob(f"*/{LOCK_FILE}"):
+        with suppress(RunInUseError, OSError):
+            # Only the lock's holder writes the .gitignore, so no start can be about to take it.
+            if (lock.parent / GITIGNORE).exists() and _is_vacant(lock.parent):
+                with (run := Run(lock.parent)).lock():
+                    if not run.exists():
+                        _clear_beginnings(run)
+                _remove_if_empty(run, [run.path])
+
+
+def _clear_beginnings(run: Run) -> None:
+    for path in (run.path / name for name in BEGINNINGS - {LOCK_FILE}):
+        if path.is_dir():
+            files.discard(path)
+        path.unlink(missing_ok=True)
+
+
+def _remove_if_empty(run: Run, folders: list[Path]) -> None:
+    with suppress(OSError):
+        if {path.name for path in run.path.iterdir()} <= {LOCK_FILE}:
+            (run.path / LOCK_FILE).unlink(missing_ok=True)
+            for folder in folders:
+                folder.rmdir()
 
 
 def _is_vacant(path: Path) -> bool:

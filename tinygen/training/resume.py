@@ -23,7 +23,7 @@ from tinygen.runs.run import Run, claim
 from tinygen.training import memory
 from tinygen.training.auto import model_spec, resolve, run_name
 from tinygen.training.distributed import World
-from tinygen.training.start import base_kept_by, fit_to_deadline, new_run
+from tinygen.training.start import base_kept_by, environment, fit_to_deadline, new_run
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def reopened_or_new_run(
         written = settings_of(config, written_only=True)
         return reopened_run(runs[0], _without_repeats(written, runs[0].asked), world)
     log.warning(f"There is no run {out or run_name(config)} to resume, so one starts.")
-    return new_run(config, out, world, progress)
+    return new_run(config, out, world, progress, alone=True)
 
 
 @contextmanager
@@ -66,8 +66,8 @@ def reopened_run(target: Run | Checkpoint, written: Settings, world: World) -> I
             log.warning(f"{path} has no intact checkpoint, so it goes from step 0.")
         if run.step != config.train.steps:
             _report_changes(run, before, config, saved, world)
-            _report_corpus_drift(run, config)
-            run.record(config, asked, world.size)
+            run.record(config, asked, world.size, environment())
+        _report_corpus_drift(run, config)
         run.metrics.replace_with(run.metrics, last_step=run.step)
         run.prune()
         yield run
@@ -98,7 +98,7 @@ def _branched(run: Run, start: Checkpoint, changes: Settings, world: World) -> I
         for kept in (next(earlier, None), run.step_zero if saved.step else None):
             if kept:
                 files.link_folder(kept.path, branch.path / kept.path.name)
-        branch.record(config, asked, world.size)
+        branch.record(config, asked, world.size, environment())
         yield branch
 
 
@@ -237,6 +237,11 @@ def _report_changes(
         if old != after[key]:
             had, has = formatting.setting(old), formatting.setting(after[key])
             log.warning(f"Changed {key} from {had} to {has}.")
+    if saved and saved.step and (differences := _why_not_identical(run, before, config, world)):
+        log.warning(
+            "The result will be as good as an unbroken run's, but not bit-identical to it: this "
+            f"run last trained with {', '.join(differences)}."
+        )
     if saved and saved.finished:
         log.warning(
             f"The schedule ended at step {saved.step:,}. A new one warms up from there and decays "
@@ -246,6 +251,20 @@ def _report_changes(
         log.warning(f"The learning rate now decays until step {config.train.steps:,}.")
 
 
+def _why_not_identical(run: Run, before: Settings, config: Config, world: World) -> list[str]:
+    info, settings = run.info, settings_of(config)
+    if not info.environment:
+        return ["an earlier tinygen"]
+    machine_keys = keys_with(PER_MACHINE)
+    then = info.environment | {"processes": info.processes} | {k: before[k] for k in machine_keys}
+    now = environment() | {"processes": world.size} | settings
+    return [
+        f"{key} {formatting.setting(value)} (now {formatting.setting(now[key])})"
+        for key, value in then.items()
+        if value != now.get(key, value)
+    ]
+
+
 def _report_corpus_drift(run: Run, config: Config) -> None:
     if not _is_on_disk(config):
         return
@@ -253,5 +272,6 @@ def _report_corpus_drift(run: Run, config: Config) -> None:
     if digest != run.corpus.summary.source_digest:
         log.warning(
             f"The corpus {'has changed' if digest else 'is gone'} since this run began. "
-            "It goes on with its own tokens; a new run would read the files afresh."
+            "The run keeps the text that it began with. To train on the files as they are now, "
+            "start a new run, without --resume."
         )

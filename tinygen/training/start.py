@@ -2,6 +2,7 @@
 
 import logging
 import math
+import platform
 import statistics
 import time
 from collections import defaultdict
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from tinygen import files, formatting
+from tinygen import __version__, formatting
 from tinygen.config.load import chosen, settings_of, with_settings
 from tinygen.config.schema import Config
 from tinygen.data.corpus import BaseTokenizer, Corpus, prepare
@@ -22,9 +23,18 @@ from tinygen.inference.text_model import TextModel
 from tinygen.model.devices import cpu_has_bf16, pick_device, place
 from tinygen.runs.find import list_runs, locate, read_best
 from tinygen.runs.metrics import SIDE_JOB_SHARE
-from tinygen.runs.run import Run, claim, refuse_occupied
+from tinygen.runs.run import (
+    RUNS_FOLDER,
+    TOKENS_FOLDER,
+    Run,
+    RunInUseError,
+    claim,
+    clear_killed_starts,
+    refuse_occupied,
+)
 from tinygen.training import memory
 from tinygen.training.auto import (
+    FINE_TUNING_MIN_STEPS,
     WHOLE_SEQUENCES_EVERY,
     model_metadata,
     model_spec,
@@ -41,6 +51,7 @@ log = logging.getLogger(__name__)
 # A large model holds out less, or scoring it on a CPU would take as long as training it.
 HELD_OUT_BYTES_TIMES_PARAMETERS = 1.6e12
 LEAST_HELD_OUT_BYTES = 8000
+FEW_FINE_TUNING_TOKENS = 20_000  # about thirty pages
 TIMING_SHARE = 0.04  # of the minutes asked for
 MAX_TIMING_SECONDS = 15
 
@@ -69,17 +80,33 @@ def launch(
 
 
 @contextmanager
-def new_run(given: Config, out: Path | None, world: World, progress: Progress) -> Iterator[Run]:
-    """The run stays locked until the context ends."""
+def new_run(
+    given: Config, out: Path | None, world: World, progress: Progress, alone: bool = False
+) -> Iterator[Run]:
+    """The run stays locked until the context ends. With `alone`, no other has its name."""
     pick_device(given.train.device)  # fail before the slow part, not after
+    name, parents = run_name(given), {RUNS_FOLDER, out.parent if out else RUNS_FOLDER}
     if out:
         refuse_occupied(out)
     else:
-        _mention_unfinished(run_name(given))
+        _mention_unfinished(name)
+    for parent in parents:
+        clear_killed_starts(parent)
     base = find_base(given)
-    corpus = prepare_corpus(given, base, progress)
 
-    started = time.monotonic()
+    with claim(name, out, alone=alone) as run:
+        if alone and not out and (rivals := list_runs(name)):
+            raise RunInUseError(f"Another process has just started {rivals[0].path}.")
+        others = (Corpus(path) for parent in parents for path in parent.glob(f"*/{TOKENS_FOLDER}"))
+        prepare(given, run.corpus.folder, progress, base_tokenizer(base), others)
+        config = _begin(run, given, base, world)
+        run.record(config, settings_of(given, written_only=True), world.size, environment())
+        yield run
+
+
+def _begin(run: Run, given: Config, base: ModelFolder | None, world: World) -> Config:
+    """Resolves the config, and saves the model that is being fine-tuned as step 0."""
+    started, corpus = time.monotonic(), run.corpus
     config = resolve(given, corpus, base)
     memory.refuse_if_too_big(config, model_spec(config, corpus, base))
     if base:
@@ -98,15 +125,20 @@ def new_run(given: Config, out: Path | None, world: World, progress: Progress) -
             world,
             base,
         )
+    if base:  # With its own copy, the run needs nothing outside itself.
+        model = TextModel(decoder, corpus.tokenizer, model_metadata(corpus, base))
+        save_checkpoint(run, config, model, scores, step=0, schedule_start=0, state={})
+    return config
 
-    with claim(config.name, out) as run:
-        files.link_folder(corpus.folder, run.corpus.folder)
-        if base:  # With its own copy as step 0, the run needs nothing outside itself.
-            model = TextModel(decoder, corpus.tokenizer, model_metadata(corpus, base))
-            save_checkpoint(run, config, model, scores, step=0, schedule_start=0, state={})
-            del model, decoder  # or this frame would hold their weights all through training
-        run.record(config, settings_of(given, written_only=True), world.size)
-        yield run
+
+def environment() -> dict[str, str]:
+    """Besides the config and the process count, a step's exact bits depend on these."""
+    return {
+        "tinygen": __version__,
+        "PyTorch": torch.__version__,
+        "CPU": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        "threads": str(torch.get_num_threads()),
+    }
 
 
 def fit_to_deadline(
@@ -164,19 +196,16 @@ def base_kept_by(run: Run) -> ModelFolder | None:
     )
 
 
-def prepare_corpus(config: Config, base: ModelFolder | None, progress: Progress) -> Corpus:
+def base_tokenizer(base: ModelFolder | None) -> BaseTokenizer | None:
     if base is None:
-        return prepare(config, progress)
-    held_out = max(
-        int(HELD_OUT_BYTES_TIMES_PARAMETERS / base.spec.parameters), LEAST_HELD_OUT_BYTES
-    )
-    tokenizer = BaseTokenizer(
+        return None
+    affordable = int(HELD_OUT_BYTES_TIMES_PARAMETERS / base.spec.parameters)
+    return BaseTokenizer(
         base.path / TOKENIZER_FILE,
         base.metadata.kind,
         base.tokenizer.split_special_tokens,
-        held_out,
+        max(affordable, LEAST_HELD_OUT_BYTES),
     )
-    return prepare(config, progress, tokenizer)
 
 
 def _train(run: Run, last_step: int, world: World, callbacks: Callbacks) -> None:
@@ -185,6 +214,8 @@ def _train(run: Run, last_step: int, world: World, callbacks: Callbacks) -> None
         callbacks.on_start(run, model_spec(config, run.corpus, base))
         if (config.train.device, config.train.precision) == ("cpu", "bf16") and not cpu_has_bf16():
             log.warning("This CPU only emulates bf16. Set train.precision=auto to go much faster.")
+        if base and not run.step:
+            _mention_if_too_short(run)
     with memory.explaining_exhaustion(config, run):
         trainer = Trainer(config, run.corpus, world, base, next(iter(run.checkpoints()), None))
         try:
@@ -248,6 +279,17 @@ def _mention_unfinished(name: str) -> None:
                 f"{path} is unfinished, at step {run.step:,}. This starts a new run. To "
                 f"continue that one, add --resume, or use: tinygen resume {path}"
             )
+
+
+def _mention_if_too_short(run: Run) -> None:
+    train, tokens = run.config.train, round(run.epochs * len(run.corpus.train.ids))
+    if train.steps < FINE_TUNING_MIN_STEPS or (tokens < FEW_FINE_TUNING_TOKENS and run.epochs < 1):
+        minutes = max(5, math.ceil(4 * run.asked.get("train.minutes", 0)))
+        log.warning(
+            f"This run is too short to change the model much: it reads {tokens:,} tokens in "
+            f"{formatting.count(train.steps, 'step')}. To give it longer, stop it and start again "
+            f"with --set train.minutes={minutes}"
+        )
 
 
 def _nothing_to_do(run: Run) -> str:
