@@ -7,11 +7,11 @@ print(tinygen.load(run).generate("this is a"))
 from typing import TYPE_CHECKING, Any
 
 from tinygen.errors import TinygenError
+from tinygen.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from tinygen.api import export, load, resume, train
 
-__version__ = "0.5.0.dev0"
 __all__ = ["TinygenError", "export", "load", "resume", "train"]
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from tinygen import __version__, files, formatting
+from tinygen import files, formatting
 from tinygen.config.load import is_local, load_config
 from tinygen.config.schema import AUTO, Config, DataConfig, Format, TokenizerConfig
 from tinygen.data.download import Progress, silent
@@ -34,6 +34,7 @@ from tinygen.data.tokenizer import (
 )
 from tinygen.data.tokens import BOUNDS_TYPE, Chunk, Tokens, TokenWriter, encode_in_memory, id_type
 from tinygen.errors import TinygenError, UnusableFileError, UsageError
+from tinygen.version import __version__
 
 log = logging.getLogger(__name__)
 

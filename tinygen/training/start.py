@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from tinygen import __version__, formatting
+from tinygen import formatting
 from tinygen.config.load import chosen, settings_of, with_settings
 from tinygen.config.schema import Config
 from tinygen.data.corpus import BaseTokenizer, Corpus, prepare
@@ -45,6 +45,7 @@ from tinygen.training.auto import (
 from tinygen.training.callbacks import Callbacks
 from tinygen.training.distributed import World
 from tinygen.training.trainer import DivergedError, Trainer, held_out_scores, save_checkpoint
+from tinygen.version import __version__
 
 log = logging.getLogger(__name__)
 
