@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import tinygen
-from tinygen.analysis.copying import TrainingText
+from tinygen.analysis.copying import CopyFinder
 from tinygen.config.load import parse_assignments
 from tinygen.inference.text_model import Sample
 from tinygen.runs.run import Run
@@ -22,7 +22,7 @@ SAMPLE_TOKENS = 200
 def seconds(run: Run, samples: list[Sample]) -> float:
     """From opening the tokens and checking their checksums, as `tinygen sample` does."""
     started = time.perf_counter()
-    TrainingText(Run(run.path).intact_corpus()).find(samples)
+    CopyFinder(Run(run.path).intact_corpus()).find(samples)
     return time.perf_counter() - started
 
 

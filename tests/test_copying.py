@@ -4,6 +4,7 @@ import bz2
 import json
 import random
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -12,13 +13,14 @@ from midi_files import write_tunes
 
 import tinygen
 from tinygen.analysis import copying
-from tinygen.analysis.copying import TrainingText
+from tinygen.analysis.copying import CopyFinder
 from tinygen.inference import text_model
 from tinygen.inference.text_model import Sample
+from tinygen.music.events import transposed
 
 
 def find(corpus, *texts, prompt=""):
-    return TrainingText(corpus).find([Sample(prompt, text, "end") for text in texts])
+    return CopyFinder(corpus).find([Sample(prompt, text, "end") for text in texts])
 
 
 def babble(words, seed):
@@ -47,7 +49,10 @@ def test_a_passage_is_found_wherever_it_lies_and_measured_exactly(monkeypatch):
         whole, short = find(corpus, f"12345{passage}!!!!!", f"12345{passage[:25]}!!!!!")
         assert whole == (70, 60, passage, None)
         assert short == (35, 0, "", None)
-    assert [each.is_new for each in find(corpus, held_out, babble(100, 1), "")] == [True] * 3
+    assert [each.is_new for each in find(corpus, babble(100, 1), "")] == [True] * 2
+    assert find(corpus, held_out)[0].share == 1
+    training_only = CopyFinder(corpus, with_held_out=False)
+    assert training_only.find([Sample("", held_out, "end")])[0].is_new
 
 
 def test_two_passages_are_not_taken_for_one():
@@ -65,11 +70,8 @@ def test_the_search_agrees_with_brute_force():
         {i for at in range(101) if sample[at : at + 50] in text for i in range(at, at + 50)}
         for sample in samples
     ]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(copying, "MAX_PLACES", 10**6)
-        assert [found.copied for found in find(corpus, *samples)] == [*map(len, expected)]
     assert sum(map(len, expected)) > 100
-    assert all(f.copied <= len(e) for f, e in zip(find(corpus, *samples), expected, strict=True))
+    assert [found.copied for found in find(corpus, *samples)] == [*map(len, expected)]
 
 
 def test_a_record_is_an_exact_copy_only_if_it_is_the_whole_of_one(monkeypatch):
@@ -86,6 +88,8 @@ def test_music_is_measured_in_events():
     corpus = corpus_of(write_tunes("tunes", length=40))
     opening = " ".join(documents(corpus)[0].split()[:70])
     assert find(corpus, f"{opening} on1 on2") == [(72, 70, opening, False)]
+    assert find(corpus, transposed(opening, 7))[0].share == 1
+    assert find(corpus, transposed(documents(corpus, "val")[0], -12))[0].exact
 
 
 def test_a_memorising_model_is_caught(parrot, cli):
@@ -93,26 +97,38 @@ def test_a_memorising_model_is_caught(parrot, cli):
     result = cli("sample", parrot.path, *flags, "--json")
     sample = json.loads(result.out)
     assert sample["copied"] == {"share": 1, "longest": sample["text"], "exact": None}
-    assert "Copied from training: 100.0%" in result.err
-    assert "would not come out new" in cli("sample", parrot.path, *flags, "--novel").err
+    assert "Copied: 100.0%" in result.err
+    assert cli("sample", parrot.path, *flags, "--novel", code=1).out == ""
     assert "Memorising" in cli("report", parrot.path).out
 
 
-def test_novel_draws_again_until_records_are_new(records_run, cli):
-    def drawn(*flags):
-        result = cli("sample", records_run.path, "--count=60", "--seed=0", *flags)
-        return result.out.splitlines(), result.err
+def test_the_export_and_its_card_say_how_much_it_copies_and_quote_nothing(parrot, cli):
+    result = json.loads(cli("export", parrot.path, "--out=parrot", "--json").out)
+    card = Path("parrot/README.md").read_text()
+    assert result["copied"]["share"] > 0.5
+    assert f"| Copied from its training text | {result['copied']['share']:.1%} of" in card
+    assert not any(pair in card for pair in map(" ".join, pairwise(babble(60, 0).split())))
+    assert result["copied"]["summary"] in cli("export", parrot.path, "--out=parrot.gguf").out
 
-    known = set(documents(records_run.corpus))
-    plain, notice = drawn()
-    copies = sum(line in known for line in plain)
-    assert copies
-    assert f"Exact copies: {copies} of 60 records" in notice
-    novel, notice = drawn("--novel")
-    assert len(novel) == 60
-    assert not known & set(novel)
-    assert "Exact copies: 0 of 60" in notice
-    assert drawn("--novel")[0] == novel
+    assert "not measured" in cli("export", "parrot", "--out=again").out
+    card = Path("again/README.md").read_text()
+    assert "not measured" in card
+    assert "exported with tinygen" in card
+
+
+def test_a_model_that_has_learnt_nothing_copies_nothing():
+    Path("a.txt").write_text(babble(500, 0))
+    run = tinygen.train("a.txt", TINY | {"train.steps": 1})
+    assert copying.copy_rate(tinygen.load(run), run.corpus).share == 0
+
+
+def test_exact_copies_are_counted_against_the_whole_corpus(records_run, cli):
+    result = cli("sample", records_run.path, "--count=200", "--seed=0")
+    trained, held_out = (set(documents(records_run.corpus, side)) for side in ("train", "val"))
+    lines = result.out.splitlines()
+    assert held_out & set(lines)
+    copies = sum(line in trained | held_out for line in lines)
+    assert f"Exact copies: {copies} of 200 records" in result.err
 
 
 def test_a_model_without_its_text_samples_but_cannot_be_novel(text_run, cli):
@@ -145,14 +161,6 @@ def test_eval_reads_every_format_alike(records_run, music_run, cli):
     assert scores[0] == scores[1]
     tunes = json.loads(cli("eval", music_run.path, "--data", write_tunes("m", 2), "--json").out)
     assert tunes["tokens"] == 2 * (1 + 3 * 16 + 1)
-
-
-def test_each_batch_redraws_with_its_own_seeds(records_run, cli, monkeypatch):
-    monkeypatch.setattr(text_model, "MAX_BATCH_TOKENS", 1)
-    command = ("sample", records_run.path, "--count=80", "--seed=0")
-    pairs = zip(*(cli(*command, *f).out.splitlines() for f in ([], ["--novel"])), strict=True)
-    redrawn = [novel for plain, novel in pairs if novel != plain]
-    assert len(set(redrawn)) > 0.8 * len(redrawn) > 5
 
 
 def test_json_lines_are_written_while_later_samples_are_still_to_come(text_run, cli, monkeypatch):

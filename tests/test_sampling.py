@@ -1,3 +1,4 @@
+import csv
 import json
 import re
 from collections import Counter
@@ -188,6 +189,31 @@ def test_prompt_files_and_out(cli, text_run, folder):
     assert written.startswith((INPUTS / "poem.txt").read_text("utf-8"))
     assert "already exists" in cli(*command, "--out", "sample.txt", code=2).err
     assert (folder / "sample.txt").read_text("utf-8") == written
+
+
+def test_out_holds_what_its_name_says(cli, text_run, folder):
+    command = ("sample", text_run.path, '--prompt="a",\tb\r\n', "--count=3", "--seed=0")
+    expected = samples(cli(*command, "--json"))
+    for name in ("a.JSON", "a.jsonl", "a.csv", "a.tsv"):
+        cli(*command, "--out", name)
+    assert json.loads((folder / "a.JSON").read_text()) == expected
+    assert [*map(json.loads, (folder / "a.jsonl").read_text().splitlines())] == expected
+    for name, delimiter in (("a.csv", ","), ("a.tsv", "\t")):
+        with (folder / name).open(newline="") as file:
+            rows = [*csv.DictReader(file, delimiter=delimiter)]
+        assert [row | {"copied": 0} for row in rows] == [row | {"copied": 0} for row in expected]
+
+
+@pytest.mark.parametrize("name", ["a.musicxml", "a.pdf", "a.JPG", "a.txt.gz", "a.xlsx", "a.html"])
+def test_a_format_that_cannot_be_written_is_refused_before_the_model_is_sought(cli, folder, name):
+    assert "cannot write a" in cli("sample", "nowhere", "--out", name, code=2).err
+    assert not (folder / name).exists()
+
+
+@pytest.mark.parametrize("flag", ["--interactive", "--prompt-file=-"])
+def test_closed_standard_input(cli, text_run, monkeypatch, flag):
+    monkeypatch.setattr("sys.stdin", None)
+    assert "Standard input is closed" in cli("sample", text_run.path, flag, code=2).err
 
 
 @pytest.mark.slow

@@ -21,13 +21,16 @@ from tinygen.training.callbacks import Callbacks
 
 if TYPE_CHECKING:
     from tinygen.analysis.attention import Attention
-    from tinygen.analysis.copying import TrainingText
+    from tinygen.analysis.copying import CopyRate
     from tinygen.analysis.report import Inspection
+    from tinygen.hf.folder import ModelFolder
     from tinygen.inference.check import Finding
     from tinygen.inference.scoring import Evaluation
     from tinygen.inference.text_model import TextModel
 
 Overrides = Mapping[str, Any] | None  # by dotted key: {"train.steps": 500}
+
+NOT_MEASURED = "not measured, as that text was not at hand"
 
 
 def train(
@@ -98,16 +101,12 @@ def load(model: Location | None = None, device: Device | None = None) -> "TextMo
     return _load(find.locate(model), device)
 
 
-def load_with_text(
+def load_with_corpus(
     model: Location | None, device: Device | None
-) -> tuple["TextModel", "TrainingText | None"]:
+) -> tuple["TextModel", Corpus | None]:
     """With what it was trained on, if it is in a run that still has that."""
     target = find.locate(model)
-    corpus = find.corpus_of(target)
-
-    from tinygen.analysis.copying import TrainingText
-
-    return _load(target, device), TrainingText(corpus) if corpus else None
+    return _load(target, device), find.corpus_of(target)
 
 
 def evaluate(
@@ -197,16 +196,36 @@ def export(
     force: bool = False,
 ) -> Path:
     """Write a Hugging Face folder with a model card, or a GGUF file."""
+    export_measured(model, Path(out), format, dtype, force)
+    return Path(out).absolute()
+
+
+def export_measured(
+    model: Location | None, out: Path, format: ExportFormat | None, dtype: FloatType, force: bool
+) -> "CopyRate | None":
+    """As `export`. Returns how much the model copies, if it is in a run that still has its text."""
+    from tinygen.analysis.copying import copy_rate
     from tinygen.hf.export import export_folder, export_gguf, format_for, refuse_to_overwrite
 
-    format = format_for(Path(out), format, dtype)
-    refuse_to_overwrite(Path(out), is_folder=format == "hf", force=force)
-    target, path = find.locate(model), Path(out).absolute()
-    if format == "gguf":
-        find.read_best(target, lambda source: export_gguf(source, path, dtype))
-    else:
-        find.read_best(target, lambda source: export_folder(source, path, _facts(source.path)))
-    return path
+    format = format_for(out, format, dtype)
+    refuse_to_overwrite(out, is_folder=format == "hf", force=force)
+    target = find.locate(model)
+    corpus = find.corpus_of(target)
+
+    def write(source: "ModelFolder") -> "CopyRate | None":
+        exported = find.PretrainedModel(
+            str(source.path)
+        )  # these very weights, whatever is best now
+        rate = copy_rate(_load(exported, "cpu"), corpus) if corpus else None
+        copied = rate.summary if rate else NOT_MEASURED
+        if format == "gguf":
+            export_gguf(source, out.absolute(), dtype)
+        else:
+            facts = _facts(source.path) | {"Copied from its training text": copied}
+            export_folder(source, out.absolute(), facts)
+        return rate
+
+    return find.read_best(target, write)
 
 
 def _facts(checkpoint: Path) -> dict[str, str]:

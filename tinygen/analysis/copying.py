@@ -1,8 +1,8 @@
-"""How much of a sample is verbatim from the training text, found in one pass with no index.
+"""How much of a sample is verbatim from the corpus, found in one pass with no index.
 
 The corpus is cut into blocks of half the shortest stretch that counts, so every such stretch holds
-a whole block. Blocks that also occur in a sample are found by hash, then compared outwards, token
-by token. So whatever is reported is really there.
+a whole block. Around the blocks that also occur in a sample, stretches are found by hash, then
+compared outwards, token by token. So none is missed, and whatever is reported is really there.
 """
 
 from collections import defaultdict
@@ -16,26 +16,33 @@ from numpy.typing import NDArray
 from tinygen import formatting
 from tinygen.config.schema import Sampling
 from tinygen.data.corpus import Corpus
-from tinygen.data.kinds import Kind
+from tinygen.data.kinds import MUSIC, Kind
+from tinygen.data.tokens import Tokens
 from tinygen.inference.text_model import Sample, TextModel
+from tinygen.music.events import transposed
 
 Ids = NDArray[Any]
 Hashes = NDArray[np.uint64]
 
 STRETCH_BYTES = 50  # of text: anything shorter may well be a common phrase
 STRETCH_WORDS = 64  # of a fixed vocabulary: in music, about twenty notes
-NOVEL_TRIES = 20
-MAX_PLACES = 32  # tried for each block, so that boilerplate cannot make the search quadratic
-TOKENS_PER_SCAN = 1 << 19
+OTHER_KEYS = [semitones for semitones in range(-12, 13) if semitones]
+MAX_PLACES = 32  # tried for each stretch, so that boilerplate cannot make the search quadratic
+TOKENS_PER_SCAN = 1 << 17
 SIEVE_BITS = 22
 MIXER = np.uint64(0x9E3779B97F4A7C15)
+# A copy rate takes about this much arithmetic, so a large model draws fewer and shorter samples.
+RATE_FLOPS = 1e11
+RATE_TOKENS = (64, 200)  # in a sample, at least and at most
+RATE_SAMPLES = (4, 32)
+RATE_RECORDS = (8, 200)
 
 
 class Copied(NamedTuple):
     length: int  # of the continuation, in characters, or for music in events
     copied: int  # how many of those lie in a copied stretch
     longest: str
-    exact: bool | None  # whether prompt and continuation are a training record; None for text
+    exact: bool | None  # whether prompt and continuation are a whole record; None for text
 
     @property
     def share(self) -> float:
@@ -50,44 +57,82 @@ def total_share(found: Sequence[Copied]) -> float:
     return sum(each.copied for each in found) / max(1, sum(each.length for each in found))
 
 
-def describe_copying(found: Sequence[Copied], kind: Kind) -> str:
-    parts = []
+def shortest_stretch(kind: Kind) -> str:
+    words = formatting.count(STRETCH_WORDS, kind.unit)
+    return words if kind.vocabulary else f"about {STRETCH_BYTES} bytes"
+
+
+def describe_copying(found: Sequence[Copied], kind: Kind, source: str) -> str:
+    """`source` names what was searched."""
+    parts = [f"Compared with {source}{', in any key' * (kind is MUSIC)}."]
     if kind.is_records:
         drawn = formatting.count(len(found), kind.document)
         parts.append(f"Exact copies: {sum(bool(each.exact) for each in found):,} of {drawn}.")
     if longest := max((each.longest for each in found), key=kind.length):
         length = formatting.count(kind.length(longest), kind.unit)
-        parts.append(f"Copied from training: {total_share(found):.1%} of what was drawn.")
+        parts.append(f"Copied: {total_share(found):.1%} of what was drawn.")
         parts.append(f"The longest stretch is {length}: {formatting.excerpt(longest)}")
     else:
-        words = formatting.count(STRETCH_WORDS, kind.unit)
-        shortest = words if kind.vocabulary else f"about {STRETCH_BYTES} bytes"
-        parts.append(f"Copied from training: 0%, in stretches of {shortest} or more.")
+        parts.append(f"Copied: 0%, in stretches of {shortest_stretch(kind)} or more.")
     return " ".join(parts)
 
 
-class TrainingText:
-    def __init__(self, corpus: Corpus) -> None:
-        self.tokenizer, self.tokens, self.kind = corpus.tokenizer, corpus.train, corpus.kind
-        per_byte = self.tokens.text_tokens / self.tokens.text_bytes
+class CopyRate(NamedTuple):
+    """How much a model copies its training text. It quotes none, so it may be passed on."""
+
+    samples: int
+    share: float  # of all that was drawn
+    exact: int | None  # how many samples are a whole record; None for text
+    summary: str
+
+
+def copy_rate(model: TextModel, corpus: Corpus) -> CopyRate:
+    """Of samples drawn with no prompt and the default settings, the same ones every time."""
+    kind, affordable = model.kind, RATE_FLOPS / (2 * model.decoder.spec.parameters)
+    fewest, most = RATE_RECORDS if kind.is_records and kind is not MUSIC else RATE_SAMPLES
+    length = int(np.clip(affordable / most, *RATE_TOKENS))
+    count = int(np.clip(affordable / length, fewest, most))
+    samples = [*model.samples([""] * count, Sampling(seed=0, max_tokens=length))]
+    found = CopyFinder(corpus, with_held_out=False).find(samples)
+    share, exact = total_share(found), sum(bool(each.exact) for each in found)
+    whole = f"whole {kind.document}s ({exact} of the samples) or " if kind.is_records else ""
+    summary = (
+        f"{share:.1%} of the text of {count} unprompted samples, as {whole}stretches of "
+        f"{shortest_stretch(kind)} or more"
+    )
+    return CopyRate(count, share, exact if kind.is_records else None, summary)
+
+
+class CopyFinder:
+    def __init__(self, corpus: Corpus, with_held_out: bool = True) -> None:
+        self.tokenizer, self.kind, train = corpus.tokenizer, corpus.kind, corpus.train
+        self.sides = [train, corpus.val] if with_held_out and corpus.val else [train]
+        per_byte = train.text_tokens / train.text_bytes
         shortest = STRETCH_WORDS if self.kind.vocabulary else round(STRETCH_BYTES * per_byte)
         self.shortest = max(4, shortest)
         self.block = (self.shortest + 1) // 2
 
     def find(self, samples: Sequence[Sample]) -> list[Copied]:
+        """Music is measured in whichever key it copies most."""
+        found = self._find(samples)
+        for semitones in OTHER_KEYS if self.kind is MUSIC else ():
+            moved = self._find([_in_key(sample, semitones) for sample in samples])
+            pairs = zip(found, moved, strict=True)
+            found = [max(pair, key=lambda each: (each.copied, each.exact)) for pair in pairs]
+        return found
+
+    def _find(self, samples: Sequence[Sample]) -> list[Copied]:
         # Encoded afresh, since a model may spell a passage in other tokens than the corpus does.
         rows = self._encoded([sample.text for sample in samples])
-        hashes = [self._block_hashes(row) for row in rows]
-        places = self._places(np.concatenate(hashes))
+        places = [(side.ids, self._places(side.ids, rows)) for side in self.sides]
         found = []
-        for sample, row, starts, exact in zip(
-            samples, rows, hashes, self._exact(samples), strict=True
-        ):
+        for sample, row, exact in zip(samples, rows, self._exact(samples), strict=True):
             if exact:
                 length = self.kind.length(sample.text)
                 found.append(Copied(length, length, sample.prompt + sample.text, exact))
             else:
-                found.append(self._measured(row, [*self._stretches(row, starts, places)], exact))
+                stretches = [each for side in places for each in self._stretches(row, *side)]
+                found.append(self._measured(row, stretches, exact))
         return found
 
     def _measured(self, row: Ids, stretches: list[tuple[int, int]], exact: bool | None) -> Copied:
@@ -101,33 +146,41 @@ class TrainingText:
         return Copied(length(whole), length(copied), longest, exact)
 
     def _encoded(self, texts: list[str]) -> list[Ids]:
-        return [np.array(ids, self.tokens.ids.dtype) for ids in self.tokenizer.encode_batch(texts)]
+        dtype = self.sides[0].ids.dtype
+        return [np.array(ids, dtype) for ids in self.tokenizer.encode_batch(texts)]
 
-    def _block_hashes(self, row: Ids) -> Hashes:
-        """Of the block that starts at each token."""
-        is_short = len(row) < self.shortest
-        return np.zeros(0, np.uint64) if is_short else _hashed(sliding_window_view(row, self.block))
-
-    def _places(self, wanted: Hashes) -> dict[int, list[int]]:
-        """Where in the corpus blocks with these hashes start."""
+    def _places(self, ids: Ids, rows: list[Ids]) -> dict[int, list[int]]:
+        """Where in `ids` the rows' shortest stretches start, by their hashes."""
         places: dict[int, list[int]] = defaultdict(list)
-        ids, sieve = self.tokens.ids, _Sieve(wanted)
+        rows = [row for row in rows if len(row) >= self.shortest]
+        if not rows or len(ids) < self.shortest:
+            return places
+        block_sieve, sieve = (
+            _Sieve(np.concatenate([_hashed(sliding_window_view(row, size)) for row in rows]))
+            for size in (self.block, self.shortest)
+        )
         blocks = ids[: len(ids) - len(ids) % self.block].reshape(-1, self.block)
-        step = TOKENS_PER_SCAN // self.block
-        for first in range(0, len(blocks) if len(wanted) else 0, step):
-            hashes = _hashed(blocks[first : first + step])
+        windows, step = sliding_window_view(ids, self.shortest), TOKENS_PER_SCAN // self.block
+        for first in range(0, len(blocks), step):
+            shared = first + block_sieve.matches(_hashed(blocks[first : first + step]))
+            starts = (self.block * shared[:, None] - np.arange(self.block)).ravel()
+            starts = starts[(starts >= 0) & (starts < len(windows))]
+            hashes = _hashed(windows[starts])
             hits = sieve.matches(hashes)
-            for hit, value in zip(hits.tolist(), hashes[hits].tolist(), strict=True):
+            values = hashes[hits].tolist()
+            for start, value in zip(starts[hits].tolist(), values, strict=True):
                 if len(places[value]) < MAX_PLACES:
-                    places[value].append((first + hit) * self.block)
-            sieve.drop([value for value, each in places.items() if len(each) == MAX_PLACES])
+                    places[value].append(start)
+            sieve.drop([value for value in {*values} if len(places[value]) == MAX_PLACES])
         return places
 
     def _stretches(
-        self, row: Ids, hashes: Hashes, places: dict[int, list[int]]
+        self, row: Ids, ids: Ids, places: dict[int, list[int]]
     ) -> Iterator[tuple[int, int]]:
-        ids, reached = self.tokens.ids, dict[int, int]()
-        for at, value in enumerate(hashes.tolist()):
+        if len(row) < self.shortest or not places:
+            return
+        reached = dict[int, int]()
+        for at, value in enumerate(_hashed(sliding_window_view(row, self.shortest)).tolist()):
             for place in places.get(value, ()):
                 if at >= reached.get(place - at, 0):  # else it lies within a match already made
                     start = at - _common_length(row[:at][::-1], ids[:place][::-1])
@@ -138,44 +191,30 @@ class TrainingText:
     def _exact(self, samples: Sequence[Sample]) -> Sequence[bool | None]:
         if not self.kind.is_records:
             return [None] * len(samples)
-        ids, bounds, separator = self.tokens.ids, self.tokens.bounds, self.tokenizer.separator
-        texts = [sample.prompt + sample.text for sample in samples]
-        rows = [np.pad(row, 1, constant_values=separator) for row in self._encoded(texts)]
+        texts, ends = [each.prompt + each.text for each in samples], [self.tokenizer.separator]
+        rows = [np.concatenate([ends, row, ends]).astype(row.dtype) for row in self._encoded(texts)]
         sieve = _Sieve(np.concatenate([_pair_hashes(row).sum(keepdims=True) for row in rows]))
-        known, step = set(), max(1, TOKENS_PER_SCAN * self.tokens.documents // len(ids))
-        for first in range(0, self.tokens.documents, step):
-            edges = bounds[first : first + step + 1]
-            pairs = _pair_hashes(ids[edges[0] : edges[-1] + 1])
-            hits = sieve.matches(np.add.reduceat(pairs, edges[:-1] - edges[0]))
-            spans = zip(edges[hits].tolist(), edges[hits + 1].tolist(), strict=True)
-            known |= {ids[start : end + 1].tobytes() for start, end in spans}
+        known = {record for side in self.sides for record in _records(side, sieve)}
         return [row.tobytes() in known for row in rows]
 
 
-def redraw_copies(
-    drawn: Sequence[tuple[Sample, Copied]],
-    model: TextModel,
-    sampling: Sampling,
-    text: TrainingText,
-    seeds: np.random.Generator,
-) -> list[tuple[Sample, Copied]]:
-    """Where no try is new, the least copied one is kept. One `seeds` serves all of a command's
-    batches, so that they do not redraw the same samples."""
-    best, retries = list(drawn), 0 if sampling.is_greedy else NOVEL_TRIES - 1
-    for seed in seeds.integers(2**63, size=retries).tolist():
-        stale = [place for place, (_, copied) in enumerate(best) if not copied.is_new]
-        if not stale:
-            break
-        prompts = [best[place][0].prompt for place in stale]
-        samples = [*model.samples(prompts, sampling.model_copy(update={"seed": seed}))]
-        for place, sample, copied in zip(stale, samples, text.find(samples), strict=True):
-            if _debt(copied) < _debt(best[place][1]):
-                best[place] = sample, copied
-    return best
+def _records(tokens: Tokens, sieve: "_Sieve") -> Iterator[bytes]:
+    """Those whose hashes are in the sieve, each between its separators."""
+    ids, step = tokens.ids, max(1, TOKENS_PER_SCAN * tokens.documents // len(tokens.ids))
+    for first in range(0, tokens.documents, step):
+        edges = tokens.bounds[first : first + step + 1]
+        pairs = _pair_hashes(ids[edges[0] : edges[-1] + 1])
+        hits = sieve.matches(np.add.reduceat(pairs, edges[:-1] - edges[0]))
+        spans = zip(edges[hits].tolist(), edges[hits + 1].tolist(), strict=True)
+        yield from (ids[start : end + 1].tobytes() for start, end in spans)
 
 
-def _debt(copied: Copied) -> tuple[bool, float]:
-    return bool(copied.exact), copied.share
+def _in_key(sample: Sample, semitones: int) -> Sample:
+    """Empty if it would leave the keyboard."""
+    prompt, text = transposed(sample.prompt, semitones), transposed(sample.text, semitones)
+    if prompt is None or text is None:
+        return sample._replace(prompt="", text="")
+    return sample._replace(prompt=prompt, text=f" {text}")
 
 
 class _Sieve:
@@ -191,7 +230,8 @@ class _Sieve:
         return likely[np.isin(hashes[likely], self.wanted)]
 
     def drop(self, values: list[int]) -> None:
-        self.wanted = np.setdiff1d(self.wanted, np.array(values, np.uint64))
+        if values:
+            self.wanted = np.setdiff1d(self.wanted, np.array(values, np.uint64))
 
 
 def _hashed(blocks: Ids) -> Hashes:

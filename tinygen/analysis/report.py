@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from tinygen import formatting
 from tinygen.analysis import plots
 from tinygen.analysis.attention import Attention, attention_to
-from tinygen.analysis.copying import Copied, TrainingText, describe_copying, total_share
+from tinygen.analysis.copying import Copied, CopyFinder, describe_copying, total_share
 from tinygen.analysis.verdict import Standing, Verdict, judge
 from tinygen.config.load import settings_of
 from tinygen.config.schema import Device, Sampling
@@ -105,15 +105,15 @@ def _look_inside(run: Run, device: Device) -> Inside:
         seed=0, max_tokens=MUSIC_TOKENS if model.kind is MUSIC else DEFAULT_MAX_TOKENS
     )
     samples = [*model.samples([""] * count, sampling)]
-    text, training_text = corpus.val or corpus.train, TrainingText(corpus)
+    text, finder = corpus.val or corpus.train, CopyFinder(corpus, with_held_out=False)
     opening = text.ids[int(not text.is_records) : text.bounds[1]]  # with a record's start
     length = min(ATTENTION_TOKENS, model.decoder.spec.seq_len)
     return Inside(
         model,
         check(model.decoder, text, precisions_to_check(run.config.train.precision, device)),
         samples,
-        training_text.find(samples),
-        total_share(training_text.find(_as_samples(text, tokenizer))) if corpus.val else 0,
+        finder.find(samples),
+        total_share(finder.find(_as_samples(text, tokenizer))) if corpus.val else 0,
         surprises(model, corpus.val, SURPRISE_TOKENS) if corpus.val else [],
         attention_to(model, opening[:length].tolist() or [tokenizer.separator]),
         compress_primed(text, corpus) or compress(text, tokenizer) if corpus.val else None,

@@ -205,12 +205,17 @@ def export(
     from tinygen.hf.export import format_for
 
     export_format = format_for(out, export_format, dtype)
-    api.export(model, out=out, format=export_format, dtype=dtype, force=force)
+    rate = api.export_measured(model, out, export_format, dtype, force)
     if as_json:
-        console.write_json({"out": str(out), "format": export_format, "dtype": dtype})
+        copied = rate and rate._asdict()
+        console.write_json(
+            {"out": str(out), "format": export_format, "dtype": dtype, "copied": copied}
+        )
     else:
         kind = "a GGUF file" if export_format == "gguf" else "a Hugging Face folder"
         console.write(f"Wrote {formatting.path(out)}, {kind}.\n")
+        copied_text = rate.summary if rate else api.NOT_MEASURED
+        console.write(f"Copied from its training text: {copied_text}.\n")
 
 
 def _demonstrate(as_json: bool) -> None:

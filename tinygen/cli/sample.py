@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -54,14 +55,14 @@ def sample(
         int | None, typer.Option(metavar="N", help="For the same samples every time.")
     ] = None,
     novel: Annotated[
-        bool, typer.Option("--novel", help="Draw again while a sample copies the training text.")
+        bool, typer.Option("--novel", help="Keep only what is not in the corpus, with no repeats.")
     ] = False,
     interactive: Annotated[
         bool, typer.Option("--interactive", help="Keep the model loaded and read a prompt a line.")
     ] = False,
     out: Annotated[
         Path | None,
-        typer.Option(metavar="PATH", help="A new file: text, or for music .mid or .png."),
+        typer.Option(metavar="PATH", help="A new .txt, .json, .jsonl, .csv, .mid or .png file."),
     ] = None,
     device: options.Device = "auto",
     as_json: options.Json = False,
@@ -92,9 +93,13 @@ def sample(
     sampling = load_sampling({k: v for k, v in flags.items() if v is not None}, as_flags=True)
     if interactive and (out or prompt_file == "-"):
         raise UsageError("--interactive uses the terminal, so leave out --out and --prompt-file -.")
+    if sys.stdin is None and (interactive or prompt_file == "-"):
+        raise UsageError("Standard input is closed, so no prompt can be read. Use --prompt.")
 
-    from tinygen.cli.sample_output import Output, advise_on, is_music_file
+    from tinygen.cli.sample_output import Output, TooFewError, is_music_file, require_known_format
 
+    if out:
+        require_known_format(out)
     as_music = out is not None and is_music_file(out)
     is_numbered = as_music and count * max(1, len(prompt or ()) + bool(prompt_file)) > 1
     if out and not is_numbered:
@@ -104,11 +109,12 @@ def sample(
     if prompt_file is not None:
         from_file = _read_opening(Path(prompt_file)) if is_opening else _read_prompt(prompt_file)
 
-    text_model, training_text = api.load_with_text(model, options.chosen(device))
-    if novel and not training_text:
+    text_model, corpus = api.load_with_corpus(model, options.chosen(device))
+    if novel and not corpus:
         raise UsageError("--novel needs the training text, from a run's tokens/. Name a whole run.")
     if text_model.kind is MUSIC:
-        advise_on(out, as_json)
+        if not (out or as_json):
+            console.say("These are musical events. To hear them, add --out tune.mid.")
     elif as_music or is_opening:
         raise UsageError(
             f"This model writes text, so it has no use for {out if as_music else prompt_file}. "
@@ -118,14 +124,20 @@ def sample(
     if from_file is not None:  # editors end a file with a newline, which is no part of a record
         prompts.append(from_file.removesuffix("\n") if text_model.kind.is_records else from_file)
 
-    output = Output(text_model, training_text, sampling, novel, as_json, out)
-    if prompts or not interactive:
-        output.show([text for text in prompts or [""] for _ in range(count)])
-    for line in _typed_prompts() if interactive else ():
+    output = Output(text_model, corpus, sampling, novel, as_json, out)
+    given = [prompts or [""]] if prompts or not interactive else []
+    typed = ([line] for line in _typed_prompts()) if interactive else ()
+    fell_short = False
+    for texts in chain(given, typed):
         try:
-            output.show([line] * count)
-        except UsageError as error:  # a bad prompt should not cost the loaded model
-            console.say(f"Error: {error}")
+            output.show([text for text in texts for _ in range(count)])
+        except (UsageError, TooFewError) as error:
+            if not interactive:
+                raise
+            console.say(f"Error: {error}")  # one prompt should not cost the loaded model
+            fell_short |= isinstance(error, TooFewError)
+    if fell_short:
+        raise typer.Exit(1)
 
 
 def _read_prompt(name: str) -> str:

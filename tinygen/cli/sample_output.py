@@ -1,26 +1,20 @@
 """Where samples go: to the terminal as they are made, or whole to a file, with what they copied."""
 
+import csv
 import json
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count, islice
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, TextIO
 
 from tinygen import files, formatting
-from tinygen.analysis.copying import (
-    NOVEL_TRIES,
-    Copied,
-    TrainingText,
-    describe_copying,
-    redraw_copies,
-)
+from tinygen.analysis.copying import Copied, CopyFinder, describe_copying
+from tinygen.analysis.novelty import Novelty
 from tinygen.cli import console
 from tinygen.config.schema import Sampling
-from tinygen.data.readers import READERS
-from tinygen.errors import UsageError
+from tinygen.data.corpus import Corpus
+from tinygen.errors import TinygenError, UsageError
+from tinygen.inference.rejection import MAX_BATCH, draw_passing
 from tinygen.inference.text_model import Sample, TextModel, samples_at_once
 from tinygen.music.events import Note, to_notes
 
@@ -28,77 +22,111 @@ Write = Callable[[str], object]
 Drawn = tuple[Sample, Copied | None]
 
 RULE = "---\n"
-SAMPLES_PER_SEARCH = 4096  # at most. Each search reads the whole training text.
 PICTURE_SUFFIX = ".png"
+MUSIC_SUFFIXES = (".mid", ".midi", ".kar", PICTURE_SUFFIX)
 AUDIO_SUFFIXES = (".wav", ".mp3", ".ogg", ".flac", ".m4a")
+JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
+CSV_DIALECTS = {".csv": "excel", ".tsv": "excel-tab"}
+# Any text at all is a file of these kinds, or is what a model of such files has learnt to write.
+TEXT_SUFFIXES = (
+    *("", ".txt", ".text", ".md", ".rst", ".tex", ".log", ".out", ".abc"),
+    *(".py", ".js", ".ts", ".c", ".h", ".cpp", ".rs", ".go", ".java", ".rb", ".sh", ".sql"),
+)
 
 
-@dataclass(frozen=True)
+class TooFewError(TinygenError):
+    """What did turn up has been written."""
+
+
 class Output:
-    model: TextModel
-    training_text: TrainingText | None
-    sampling: Sampling
-    novel: bool
-    as_json: bool
-    out: Path | None
+    def __init__(
+        self,
+        model: TextModel,
+        corpus: Corpus | None,
+        sampling: Sampling,
+        novel: bool,
+        as_json: bool,
+        out: Path | None,
+    ) -> None:
+        self.model, self.sampling, self.as_json, self.out = model, sampling, as_json, out
+        self.finder = CopyFinder(corpus) if corpus else None
+        self.novelty = Novelty(corpus, sampling.stop) if corpus and novel else None
 
     def show(self, prompts: list[str]) -> None:
         if self.out is None:
-            drawn = self._as_text(prompts, console.write)
-        elif is_music_file(self.out):
-            drawn = self._as_music(prompts, self.out)
-        else:
-            with files.staged(self.out) as draft, draft.open("w", encoding="utf-8") as file:
-                drawn = self._as_text(prompts, file.write)
-            console.say(f"Wrote {self.out}")
+            drawn = self._print(prompts)
+        elif drawn := [*self._draw(prompts)]:
+            self._save(drawn, self.out, is_numbered=len(prompts) > 1)
         self._remark(drawn)
+        if len(drawn) < len(prompts):
+            raise TooFewError(
+                f"Only {len(drawn):,} of {formatting.count(len(prompts), 'sample')} came out new, "
+                "and drawing more has stopped helping. Raise --temperature, or train on more text."
+            )
 
-    def _as_text(self, prompts: list[str], write: Write) -> list[Drawn]:
-        printer = _Printer(write, self.model.kind.is_records)
-        if not (self.as_json or self.novel):
-            return [*self._searched(self.model.samples(prompts, self.sampling, printer.add))]
-        drawn = []  # each sample must wait for its search
-        for sample, copied in self._searched(self.model.samples(prompts, self.sampling)):
-            drawn.append((sample, copied))
-            if self.as_json:
+    def _draw(self, prompts: list[str]) -> Iterator[Drawn]:
+        if self.novelty is None:
+            return self._searched(self.model.samples(prompts, self.sampling))
+        kind = self.model.kind
+        return (
+            (sample, Copied(kind.length(sample.text), 0, "", False if kind.is_records else None))
+            for sample in draw_passing(self.model, prompts, self.sampling, self.novelty)
+        )
+
+    def _searched(self, samples: Iterator[Sample]) -> Iterator[Drawn]:
+        if self.finder is None:
+            yield from ((sample, None) for sample in samples)
+            return
+        size = samples_at_once(self.model.decoder.spec)  # the first results come soon
+        while batch := [*islice(samples, size)]:
+            yield from zip(batch, self.finder.find(batch), strict=True)
+            size = min(2 * size, MAX_BATCH)  # each search reads the whole corpus
+
+    def _print(self, prompts: list[str]) -> list[Drawn]:
+        if self.as_json or self.novelty:  # each sample must wait for its search
+            return self._write_lines(self._draw(prompts), console.write, self.as_json)
+        printer = _Printer(console.write, self.model.kind.is_records)
+        return [*self._searched(self.model.samples(prompts, self.sampling, printer.add))]
+
+    def _write_lines(self, drawn: Iterable[Drawn], write: Write, as_json: bool) -> list[Drawn]:
+        printer, written = _Printer(write, self.model.kind.is_records), []
+        for sample, copied in drawn:
+            written.append((sample, copied))
+            if as_json:
                 write(json.dumps(_as_json(sample, copied)) + "\n")
             else:
                 printer.add(sample.prompt, sample.text, ends=True)
-        return drawn
+        return written
 
-    def _as_music(self, prompts: list[str], out: Path) -> list[Drawn]:
-        drawn = [*self._searched(self.model.samples(prompts, self.sampling))]
-        for (sample, copied), path in zip(drawn, _music_paths(out, len(drawn)), strict=True):
-            saved = _save_music(sample, path)
-            if self.as_json:
-                console.write_json(_as_json(sample, copied) | saved)
-        return drawn
-
-    def _searched(self, samples: Iterator[Sample]) -> Iterator[Drawn]:
-        if (text := self.training_text) is None:
-            yield from ((sample, None) for sample in samples)
+    def _save(self, drawn: list[Drawn], out: Path, is_numbered: bool) -> None:
+        if is_music_file(out):
+            paths = _numbered_paths(out) if is_numbered else [out]
+            for (sample, copied), path in zip(drawn, paths, strict=False):
+                saved = _save_music(sample, path)
+                if self.as_json:
+                    console.write_json(_as_json(sample, copied) | saved)
             return
-        seeds = np.random.default_rng(self.sampling.seed)
-        size = samples_at_once(self.model.decoder.spec)  # the first results come soon
-        while batch := [*islice(samples, size)]:
-            drawn = [*zip(batch, text.find(batch), strict=True)]
-            if self.novel:
-                drawn = redraw_copies(drawn, self.model, self.sampling, text, seeds)
-            yield from drawn
-            size = min(2 * size, SAMPLES_PER_SEARCH)
+        with files.staged(out) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+            self._write_file(drawn, file, out.suffix.lower())
+        console.say(f"Wrote {out}")
+
+    def _write_file(self, drawn: list[Drawn], file: TextIO, suffix: str) -> None:
+        if suffix == ".json":
+            file.write(files.json_text([_as_json(*each) for each in drawn]))
+        elif suffix in CSV_DIALECTS:
+            rows = [Sample._fields, *(sample for sample, _ in drawn)]
+            csv.writer(file, CSV_DIALECTS[suffix]).writerows(rows)
+        else:
+            self._write_lines(drawn, file.write, self.as_json or suffix in JSON_LINES_SUFFIXES)
 
     def _remark(self, drawn: list[Drawn]) -> None:
         kind = self.model.kind
         if kind.is_records and (cut := sum(sample.reason == "length" for sample, _ in drawn)):
             console.say(f"{formatting.count(cut, kind.document)} did not end within --max-tokens.")
-        if found := [copied for _, copied in drawn if copied]:
-            console.say(describe_copying(found, kind))
-        if self.novel and (stale := sum(not copied.is_new for copied in found)):
-            console.say(
-                f"{formatting.count(stale, 'sample')} would not come out new, so the least "
-                f"copied of up to {NOVEL_TRIES} tries is kept. Raise --temperature, or train on "
-                "more text."
-            )
+        if self.novelty:
+            console.say(self.novelty.describe())
+        elif found := [copied for _, copied in drawn if copied]:
+            console.say(describe_copying(found, kind, "the whole corpus, held-out part included"))
 
 
 class _Printer:
@@ -125,21 +153,26 @@ def _as_json(sample: Sample, copied: Copied | None) -> dict[str, Any]:
 
 
 def is_music_file(out: Path) -> bool:
-    return out.suffix.lower() in (*READERS["midi"].suffixes, PICTURE_SUFFIX)
+    return out.suffix.lower() in MUSIC_SUFFIXES
 
 
-def advise_on(out: Path | None, as_json: bool) -> None:
-    if out and out.suffix.lower() in AUDIO_SUFFIXES:
+def require_known_format(out: Path) -> None:
+    suffix = out.suffix.lower()
+    known = (*TEXT_SUFFIXES, ".json", *JSON_LINES_SUFFIXES, *CSV_DIALECTS, *MUSIC_SUFFIXES)
+    if suffix in AUDIO_SUFFIXES:
         raise UsageError(f"tinygen writes no audio. Write {out.stem}.mid, and open it in a player.")
-    if not (out or as_json):
-        console.say("These are musical events. To hear them, add --out tune.mid.")
+    if suffix not in known and not suffix[1:].isdigit():
+        raise UsageError(
+            f"tinygen cannot write a {suffix} file. End --out in .txt, .json, .jsonl, .csv or "
+            ".tsv, or for music in .mid or .png. For plain text under this name, leave out --out "
+            f"and add > {formatting.argument(out)}"
+        )
 
 
-def _music_paths(out: Path, wanted: int) -> list[Path]:
-    """Several are numbered, passing over the numbers that are taken."""
+def _numbered_paths(out: Path) -> Iterator[Path]:
+    """Passing over the numbers that are taken."""
     numbered = (out.with_stem(f"{out.stem}-{number}") for number in count(1))
-    free = (path for path in numbered if not (path.exists() or path.is_symlink()))
-    return [out] if wanted == 1 else [*islice(free, wanted)]
+    return (path for path in numbered if not (path.exists() or path.is_symlink()))
 
 
 def _save_music(sample: Sample, path: Path) -> dict[str, Any]:

@@ -82,7 +82,7 @@ def _model_card(name: str, model: ModelFolder, facts: Mapping[str, str]) -> str:
     from huggingface_hub import ModelCard, ModelCardData
 
     spec, kind, base = model.spec, model.metadata.kind, model.metadata.base_model
-    origin = "trained with tinygen" if facts else "exported with tinygen"
+    origin = "trained with tinygen" if "Training steps" in facts else "exported with tinygen"
     sizes = {
         "Architecture": f"`{ARCHITECTURES[spec.arch].class_name}`",
         "Parameters": f"{spec.parameters:,}",
