@@ -1,19 +1,12 @@
 import gzip
-import hashlib
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 from helpers import corpus_of, documents, prose
 
 import tinygen
-from tinygen.data.download import python_reference
 from tinygen.data.sources import corpus_name
 from tinygen.errors import TinygenError
-
-TEXT = prose(50).encode()
-DIGEST = hashlib.sha256(TEXT).hexdigest()
 
 
 def lay_out(*names):
@@ -95,69 +88,3 @@ def test_sources_that_lead_nowhere(source, message):
 )
 def test_default_names(source, name):
     assert corpus_name(source) == name
-
-
-def test_the_builtin_corpus_repeats_no_paragraph():
-    paragraphs = [" ".join(each.split()) for each in python_reference().split("\n\n")]
-    assert len(paragraphs) == len(set(paragraphs)) > 1000
-
-
-@pytest.fixture
-def server(monkeypatch):
-    """Serves TEXT on loopback, and badly at /cut, /page and /missing."""
-    requests = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            requests.append(self.path)
-            body = gzip.compress(TEXT) if "gz" in self.path else TEXT
-            self.send_response(404 if self.path == "/missing" else 200)
-            self.send_header("Content-Type", "text/html" if self.path == "/page" else "text/plain")
-            if "gzip" in self.path:
-                self.send_header("Content-Encoding", "gzip")
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body[:100] if self.path == "/cut" else body)
-
-        def log_message(self, *arguments):
-            pass
-
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with HTTPServer(("127.0.0.1", 0), Handler) as httpd:
-        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{httpd.server_port}", requests
-        httpd.shutdown()
-
-
-def test_a_url_is_downloaded_once_into_data(server, folder):
-    address, requests = server
-    for _ in range(2):
-        corpus = corpus_of(f"{address}/a book.txt", data__sha256=DIGEST, data__val_fraction=0)
-        assert documents(corpus) == [TEXT.decode()]
-    assert requests == ["/a%20book.txt"]
-    [saved] = (folder / "data").glob("*.txt")
-    saved.write_text("tampered")
-    with pytest.raises(TinygenError, match="Delete it to download it again"):
-        corpus_of(f"{address}/a book.txt", data__sha256=DIGEST)
-
-
-def test_urls_with_one_file_name_stay_apart_and_may_be_compressed(server):
-    address, requests = server
-    for path in ("/a/input.txt.gz", "/gzip/input.txt.gz", "/gzip/input.txt"):
-        assert documents(corpus_of(address + path, data__val_fraction=0)) == [TEXT.decode()]
-    assert len(requests) == 3
-
-
-@pytest.mark.parametrize(
-    ("path", "sha256", "message"),
-    [
-        ("/cut", None, "broke off after 100 bytes"),
-        ("/missing", None, "Not Found"),
-        ("/page", None, "is a web page"),
-        ("/a.txt", "0" * 64, f"has SHA-256 {DIGEST}, but data.sha256 is 000"),
-    ],
-)
-def test_a_failed_download_leaves_nothing(server, folder, path, sha256, message):
-    with pytest.raises(TinygenError, match=message):
-        corpus_of(server[0] + path, data__sha256=sha256)
-    assert list((folder / "data").iterdir()) == []

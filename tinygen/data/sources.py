@@ -7,21 +7,19 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from tinygen import files, formatting
 from tinygen.config.load import is_local
 from tinygen.config.schema import AUTO, DataConfig, Format
-from tinygen.data.download import Progress, builtin_file, check_sha256, download
+from tinygen.data.download import Progress, builtin_file, download, public_url
 from tinygen.data.kinds import MUSIC, TEXT, Kind
 from tinygen.data.readers import READERS, SourceFile, format_of, source_file
 from tinygen.errors import TinygenError, UsageError
 
 log = logging.getLogger(__name__)
 
-DOWNLOADS = Path("data")
-CACHE = DOWNLOADS / ".cache"
 PAPERWORK = re.compile("(?i)readme|licen[cs]e|copying|notice")
 HEAD_BYTES = 8192
 SAVE_AS_TEXT = "Save it as plain text (.txt)"
@@ -101,7 +99,7 @@ def corpus_name(source: str) -> str:
     if is_local(source):
         path = _split_glob(Path(source))[0] if _is_glob(source) else Path(source)
     else:
-        path = Path(re.split("[?#]", source.partition(":")[2])[0])
+        path = Path(public_url(source).partition(":")[2])
     stem = Path(path.name.removesuffix(".gz")).stem
     return re.sub(r"\W+", "-", stem).strip("-")[:60] or "run"
 
@@ -138,21 +136,28 @@ class _Finder:
     def _expand(self, source: str, key: str, sha256: str | None) -> list[Path]:
         if _is_collection(source):
             return self._of_the_chosen_format(list(self._collect(Path(source))))
-        path = self._single_file(source, key, sha256)
-        is_binary = READERS[self._format_of(path)].is_binary and path.is_file()
-        if not is_binary and (reason := _why_not_text(path, self.data.encoding)):
-            raise TinygenError(f"{path} {reason}.")
+        if source.startswith("builtin:"):
+            path = builtin_file(source)
+        elif not is_local(source):
+            check = partial(self._check, name=public_url(source), sha256=sha256)
+            return [download(source, self.progress, check, str(self.data.format) == "html")]
+        elif not (path := Path(source)).exists():
+            raise UsageError(self._missing(path, key))
+        self._check(path, source, sha256)
         return [path]
 
-    def _single_file(self, source: str, key: str, sha256: str | None) -> Path:
-        if source.startswith("builtin:"):
-            return builtin_file(source, CACHE)
-        if not is_local(source):
-            return download(source, DOWNLOADS, sha256, self.progress)
-        if not Path(source).exists():
-            raise UsageError(self._missing(Path(source), key))
-        check_sha256(Path(source), sha256, source)
-        return Path(source)
+    def _check(self, path: Path, name: str, sha256: str | None) -> None:
+        if not path.is_file():  # a pipe can be read only once, and opening one may wait for ever
+            raise TinygenError(f"{name} is not a regular file. Save the text to one.")
+        if sha256 and (actual := files.sha256(path)) != sha256:
+            raise TinygenError(
+                f"{name} has SHA-256 {actual}, but data.sha256 is {sha256}. "
+                "If the file was meant to change, update data.sha256.",
+                key="data.sha256",
+            )
+        is_binary = READERS[self._format_of(path)].is_binary
+        if not is_binary and (reason := _why_not_text(path, self.data.encoding)):
+            raise TinygenError(f"{name} {reason}.")
 
     def _missing(self, path: Path, key: str) -> str:
         advice = (

@@ -1,0 +1,244 @@
+"""Corpora from a URL, served on loopback, and the built-in one."""
+
+import gzip
+import hashlib
+import shutil
+import subprocess
+import threading
+import zlib
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+from helpers import prose
+
+from tinygen.config.load import load_config
+from tinygen.data.download import DOWNLOADS, public_url, python_reference, silent
+from tinygen.data.sources import corpus_name, find_sources
+from tinygen.errors import TinygenError
+
+TEXT = prose(50).encode()
+PACKED = gzip.compress(TEXT)
+PAGE = b"<!DOCTYPE html>\n<html><body><p>Please sign in to see this file.</p></body></html>"
+HTML = {"Content-Type": "text/html; charset=utf-8"}
+
+
+class Site(HTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.replies, self.requests = {}, []
+
+    def serve(self, path, body=TEXT, headers=(), status=200):
+        """Gives the URL. A header that is None is not sent."""
+        self.replies[path] = status, {"Content-Length": len(body)} | dict(headers), body
+        return f"http://127.0.0.1:{self.server_port}{path}"
+
+    def redirect(self, path, target):
+        return self.serve(path, b"", {"Location": target}, 302)
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        status, headers, body = self.server.replies[self.path.partition("?")[0]]
+        self.send_response(status)
+        for key, value in headers.items():
+            if value is not None:
+                self.send_header(key, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def site(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with Site() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def fetch(source, **settings):
+    """The file, and its text."""
+    data = load_config(source, {f"data.{key}": value for key, value in settings.items()}).data
+    [file] = find_sources(data, silent).train
+    return file.path, "".join(file.read(data)).encode()
+
+
+def kept():
+    return [path for path in DOWNLOADS.rglob("*") if path.name not in (".gitignore", ".lock")]
+
+
+def test_a_url_is_downloaded_once_and_both_times_it_says_where(site, caplog):
+    url = site.serve("/a%20book.txt")
+    path, text = fetch(url)
+    assert (path.name, text) == ("a_book.txt", TEXT)
+    assert f"Saved {url} as {path}" in caplog.text
+    assert fetch(url) == (path, TEXT)
+    assert f"saved in {path}. Delete it to download it again" in caplog.text
+    assert len(site.requests) == 1
+
+    path.write_text("tampered")
+    digest = hashlib.sha256(TEXT).hexdigest()
+    with pytest.raises(TinygenError, match="has SHA-256"):
+        fetch(url, sha256=digest)
+    path.unlink()
+    (path.parent / ".DS_Store").touch()
+    assert fetch(url, sha256=digest) == (path, TEXT)
+
+
+def test_urls_with_one_file_name_stay_apart(site):
+    urls = [site.serve("/a/input.txt"), site.serve("/b/input.txt")]
+    assert len({fetch(url)[0] for url in [*urls, urls[0] + "?version=2"]}) == 3
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "coding", "saved"),
+    [
+        ("/a.txt", PACKED, "gzip", TEXT),
+        ("/a.txt", PACKED, "X-Gzip", TEXT),
+        ("/a.txt", zlib.compress(TEXT), "deflate", TEXT),
+        ("/a.txt", zlib.compress(TEXT, wbits=-15), "deflate", TEXT),
+        ("/a.txt", TEXT, "utf-8", TEXT),
+        ("/a.txt", PACKED, None, PACKED),
+        ("/a.txt.gz", PACKED, None, PACKED),
+        ("/a.txt.gz", PACKED, "gzip", PACKED),
+        ("/a.txt.gz", gzip.compress(PACKED), "gzip", PACKED),
+        ("/a.txt.gz", zlib.compress(PACKED), "deflate", PACKED),
+        ("/a.txt.gz", TEXT, None, TEXT),
+    ],
+    ids=lambda value: len(value) if isinstance(value, bytes) else None,
+)
+def test_however_it_is_compressed_it_reads_the_same(site, path, body, coding, saved):
+    url = site.serve(path, body, {"Content-Encoding": coding})
+    assert fetch(url, sha256=hashlib.sha256(saved).hexdigest())[1] == TEXT
+
+
+def attachment(parameter):
+    return {"Content-Disposition": f"attachment; {parameter}"}
+
+
+@pytest.mark.parametrize(
+    ("asked", "target", "headers", "name"),
+    [
+        ("/export", None, attachment('filename="My tales.csv"') | HTML, "My_tales.csv"),
+        ("/get.php", None, attachment("filename*=UTF-8''caf%C3%A9.csv"), "café.csv"),
+        ("/export", None, attachment('filename="../../.tales.csv"'), "tales.csv"),
+        ("/export", None, {"Content-Type": "text/csv; charset=utf-8"}, "export.csv"),
+        ("/latest", "/v2/tales.csv", {}, "tales.csv"),
+        ("/tales.csv", "/blobs/8f3a.bin", {}, "tales.csv"),
+    ],
+)
+def test_a_file_is_read_by_its_real_name(site, asked, target, headers, name):
+    url = site.serve(target or asked, b"id,text\n1,a tale\n", headers)
+    if target:
+        url = site.redirect(asked, f"{url}?signature=abc")
+    path, text = fetch(url)
+    assert (path.name, path.parent.parent, text) == (name, DOWNLOADS, b"a tale")
+    assert fetch(url) == (path, text)
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        ((TEXT[:100], {"Content-Length": 999}), "broke off after 100 bytes"),
+        ((TEXT, {}, 404), "404 Not Found"),
+        ((b"Your export is being prepared.", {}, 202), "202 Accepted"),
+        ((TEXT, {}, 206), "206 Partial Content"),
+        ((b"",), "empty file"),
+        ((gzip.compress(b""),), "empty file"),
+        ((PACKED[:-20],), "cut short"),
+        ((PACKED[:-20], {"Content-Encoding": "gzip", "Content-Length": None}), "cut short"),
+        ((TEXT, {"Content-Encoding": "deflate"}), "cannot be unpacked"),
+        ((TEXT, {"Content-Encoding": "compress"}), "compressed it with compress"),
+        ((PAGE, HTML), "is a web page"),
+        ((PAGE,), "is a web page"),
+        ((b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\n",), "Git LFS"),
+        ((b"%PDF-1.7 and so on",), "is a PDF"),
+        ((b"", {"Location": "/a.txt?token=hunter2"}, 302), "too many redirects"),
+        ((b"", {"Location": "nothing://127.0.0.1/?token=hunter2"}, 302), "invalid schema"),
+    ],
+)
+def test_a_bad_download_is_not_kept_and_its_error_has_no_secret(site, reply, message):
+    url = site.serve("/a.txt", *reply).replace("//", "//ann:hunter2@") + "?token=hunter2"
+    with pytest.raises(TinygenError, match=message) as raised:
+        fetch(url)
+    assert "hunter2" not in str(raised.value)
+    assert kept() == []
+    site.serve("/a.txt")
+    assert fetch(url)[1] == TEXT
+
+
+def test_a_download_with_the_wrong_checksum_is_not_kept(site):
+    with pytest.raises(TinygenError, match=r"but data\.sha256 is abab"):
+        fetch(site.serve("/a.txt"), sha256="ab" * 32)
+    assert kept() == []
+
+
+def test_a_page_is_taken_only_where_a_page_was_asked_for(site):
+    page = site.serve("/login.html", PAGE, HTML)
+    for url in (page, site.redirect("/latest", page)):
+        assert b"Please sign in" in fetch(url)[1]
+    for url in (site.redirect("/book.txt", page), site.serve("/view", PAGE, HTML)):
+        with pytest.raises(TinygenError, match="is a web page"):
+            fetch(url)
+
+
+def test_credentials_and_query_reach_no_notice_or_name(site, caplog):
+    url = site.serve("/").replace("//", "//ann:hunter2@") + "?token=hunter2/hunter2.txt"
+    path = fetch(url)[0]
+    fetch(url)
+    assert site.requests == ["/?token=hunter2/hunter2.txt"]
+    assert "hunter2" not in f"{caplog.text} {path} {corpus_name(url)}"
+    for mistaken in ("ftp://ann:hunter2@localhost/a", "http://ann:hunter2/x@localhost/a"):
+        with pytest.raises(TinygenError, match="://localhost/a") as raised:
+            fetch(mistaken)
+        assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("source", "shown"),
+    [
+        ("https://ann:p@ss@localhost:80/a.txt?key=1#top", "https://localhost:80/a.txt"),
+        ("https://token@localhost?to=ann@b", "https://localhost"),
+        ("https://ann:p/a?s#s@localhost/a.txt", "https://localhost/a.txt"),
+        ("https://localhost/@ann/a.txt;session=1", "https://localhost/@ann/a.txt"),
+        ("http://ann:pass@[::1]:80/a", "http://[::1]:80/a"),
+        ("notes/what?.txt", "notes/what?.txt"),
+        ("builtin:python-reference", "builtin:python-reference"),
+    ],
+)
+def test_public_url(source, shown):
+    assert public_url(source) == shown
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="git is not on PATH")
+def test_git_sees_the_users_own_data_and_no_download(site):
+    Path("data").mkdir()
+    Path("data/mine.txt").write_bytes(TEXT)
+    fetch(site.serve("/a.txt"))
+    subprocess.run(["git", "init", "-q"], check=True)
+    listed = subprocess.check_output(["git", "ls-files", "--others", "--exclude-standard"])
+    assert listed.split() == [b"data/mine.txt"]
+
+
+def test_what_a_killed_download_left_is_removed(site):
+    (DOWNLOADS / ".0123-4567.tinygen-partial").mkdir(parents=True)
+    path = fetch(site.serve("/a.txt"))[0]
+    assert sorted(kept()) == [path.parent, path]
+
+
+def test_neither_source_needs_to_write_in_the_working_folder(site, folder, caplog):
+    Path("data").touch()  # unlike permissions, this stops root too
+    assert fetch(site.serve("/unwritable.txt"))[1] == TEXT
+    assert "kept only until tinygen exits" in caplog.text
+    assert fetch("builtin:python-reference")[1] == python_reference().encode()
+    assert list(folder.iterdir()) == [folder / "data"]
+
+
+def test_the_builtin_corpus_repeats_no_paragraph():
+    paragraphs = [" ".join(each.split()) for each in python_reference().split("\n\n")]
+    assert len(paragraphs) == len(set(paragraphs)) > 1000
