@@ -2,7 +2,6 @@ import gzip
 import json
 import random
 import re
-import zipfile
 
 import pytest
 from helpers import INPUTS, corpus_of, documents
@@ -129,10 +128,13 @@ def test_another_field_can_be_chosen(folder):
         ("a.csv", "My notes\n\nid,body\n1,x\n", "line 3 looks like the header.*'My notes'"),
         ("a.csv", "My notes\ntext\nx\n", "line 2 looks like the header.*'My notes'"),
         ("a.jsonl", (INPUTS / "records-broken.jsonl").read_text(), "a.jsonl, line 2: not valid"),
-        ("a.jsonl", '{"text": "a"}\n{"title": "b"}\n', "line 2: this row has no 'text'"),
-        ("a.jsonl", '{"a": 1, "b": 2}', "line 1: there is no field 'text'; found 'a', 'b'"),
-        ("a.jsonl", '{"text": ["a"]}', "line 1: found a list"),
-        ("a.jsonl", '{"text": "\\ud83d"}', "line 1: .*half of a character"),
+        (
+            "a.jsonl",
+            '{"text": "a"}\n{"title": "b"}\n{"title": "c"}',
+            "line 2: this row has no 'text'",
+        ),
+        ("a.jsonl", '{"a": 1, "b": 2}', "there is no field 'text'; found 'a', 'b'"),
+        ("a.jsonl", '{"text": {"a": "b"}}', "line 1: 'text' holds .*not text.*'text.a'"),
         ("a.jsonl", "[" * 100_000, "line 1: .*nested too deeply"),
         ("a.txt", b"%PDF-1.7\n" + b"x" * 100, "is a PDF.*pdftotext"),
         ("a.txt", b"\x7fELF\0\0\0" * 20, "is binary"),
@@ -153,14 +155,6 @@ def test_a_stray_nul_does_not_make_text_binary(folder):
         read("b.txt", random.Random(0).randbytes(4000), folder)
 
 
-def test_a_word_file_is_recognised():
-    with zipfile.ZipFile("letter.docx", "w") as archive:
-        archive.writestr("[Content_Types].xml", "<Types/>")
-        archive.writestr("word/document.xml", "<document/>")
-    with pytest.raises(TinygenError, match=r"is a Word document.*Save it as plain text"):
-        corpus_of("letter.docx")
-
-
 def test_a_record_past_the_limit_is_refused_but_running_text_has_none(folder, monkeypatch):
     monkeypatch.setattr(text_files, "MAX_RECORD_CHARS", 100)
     text = "short\n" + "x" * 101
@@ -174,7 +168,7 @@ def test_a_record_past_the_limit_is_refused_but_running_text_has_none(folder, mo
     [
         ("name{}\n", ["lines"]),
         ("{},a cell,another\n", ["csv"]),
-        ('{{"text": "{}"}}\n', ["jsonl"]),
+        ('{{"body": "{}"}}\n', ["json"]),
         ("    a verse, number {}\nand its answer,\n\n", []),
     ],
 )

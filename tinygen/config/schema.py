@@ -82,6 +82,14 @@ def _encodable(text: str) -> str:
     return text
 
 
+def _field_names(value: Any) -> str | tuple[str, ...]:
+    names = value if isinstance(value, list | tuple) else [value]
+    if not names or not all(type(name) in (str, int) and name != "" for name in names):
+        raise ValueError("should be a name, a dotted path, a column's number, or a list of them")
+    texts = tuple(_encodable(str(name)) for name in names)
+    return texts if len(texts) > 1 else texts[0]
+
+
 T = TypeVar("T")
 Auto = Annotated[T, WrapValidator(_or_auto), PlainSerializer(lambda value: value)]
 Whole = Annotated[int, BeforeValidator(_number)]
@@ -90,6 +98,7 @@ Count = Annotated[Whole, Field(ge=1, le=10**9)]
 Seed = Annotated[Whole, Field(ge=0, le=2**63 - 1)]
 Text = Annotated[str, Field(min_length=1), AfterValidator(_encodable)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_tuple)]
+Fields = Annotated[str | tuple[str, ...], BeforeValidator(_field_names)]
 Steps = Annotated[Whole, Field(ge=0, le=10**9)]
 LearningRate = Annotated[Real, Field(gt=0, le=1e6)]
 
@@ -97,7 +106,22 @@ Arch = Literal["modern", "gpt2"]
 Device = Literal["cpu", "cuda", "mps"]
 ExportFormat = Literal["hf", "gguf"]
 FloatType = Literal["f32", "f16"]
-Format = Literal["text", "lines", "csv", "jsonl", "midi"]
+Format = Literal[
+    "text",
+    "gutenberg",
+    "html",
+    "epub",
+    "docx",
+    "subtitles",
+    "whatsapp",
+    "telegram",
+    "lines",
+    "csv",
+    "json",
+    "jsonl",
+    "parquet",
+    "midi",
+]
 OptimizerName = Literal["muon", "adamw"]
 Precision = Literal["fp32", "bf16", "fp16"]
 TokenizerKind = Literal["bpe", "char", "word"]
@@ -117,13 +141,24 @@ class DataConfig(Section):
     val_fraction: Annotated[Real, Field(ge=0, le=0.5)] = 0.1
     """The share of the source that is held out. 0 turns validation off."""
     format: Auto[Format] = AUTO
-    """`auto` goes by the extension."""
-    field: Text = DEFAULT_FIELD
-    """The CSV column or JSON key that holds the text."""
+    """`auto` goes by the extension and the file's start. `text` reads a file as it stands."""
+    field: Fields = DEFAULT_FIELD
+    """What holds a record's text: a name, a dotted path, a column's number, or a list of them."""
+    separator: Text | None = None
+    """Text that ends a record in running text, such as `<|endoftext|>`. `\\n` is a line break."""
     encoding: str = "utf-8-sig"
     """Any Python text encoding."""
     transpose: Annotated[Whole, Field(ge=0, le=12)] = 0
     """For MIDI: also train on copies up to this many semitones higher and lower."""
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return (self.field,) if isinstance(self.field, str) else self.field
+
+    @property
+    def has_field(self) -> bool:
+        """The default does not count, as every stored config has it, whatever its corpus."""
+        return self.fields != (DEFAULT_FIELD,)
 
     @field_validator("sha256")
     @classmethod

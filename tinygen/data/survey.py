@@ -8,7 +8,7 @@ from tinygen.config.schema import AUTO, DataConfig
 from tinygen.data.download import Progress
 from tinygen.data.kinds import MUSIC, TEXT
 from tinygen.data.readers import SourceFile
-from tinygen.data.readers.records import format_hint
+from tinygen.data.readers.recognise import format_hint
 from tinygen.data.readers.text import Notes
 from tinygen.data.sources import Sources
 from tinygen.errors import TinygenError, UnusableFileError
@@ -44,24 +44,31 @@ def survey(sources: Sources, data: DataConfig, progress: Progress) -> Survey:
     surveyor = _Surveyor(data, progress)
     val = surveyor.distinct(sources.val)
     train = surveyor.distinct(sources.train)
-    notes = list(dict.fromkeys(surveyor.notes.messages))[:5]
+    notes = surveyor.notes.lines()
     if surveyor.copies:
         copies = formatting.count(surveyor.copies, "file")
         notes.append(
             f"Left out {copies} with the same text as a validation file or an earlier file."
         )
-    notes += [
-        f"Skipped {formatting.count(n, what)}." for what, n in (+surveyor.notes.skipped).items()
-    ]
-    if surveyor.unusable and (not train or (sources.val and not val)):
+    unusable = [str(error) for error in surveyor.unusable]
+    if unusable and (not train or (sources.val and not val)):
+        if len(unusable) == 1 and sources.kind is not MUSIC:  # it gives advice of its own
+            raise TinygenError(unusable[0], surveyor.unusable[0].key)
         side = "data.val_source" if train else "data.source"
         heading = f"No file of {side} is usable. Get fresh copies of these, or give others:"
-        raise TinygenError(formatting.indented(heading, surveyor.unusable))
-    if surveyor.unusable:
-        heading = f"Skipped {formatting.count(len(surveyor.unusable), 'unusable file')}:"
-        notes.append(formatting.indented(heading, surveyor.unusable))
-    if train and data.format == AUTO and sources.kind is TEXT:
-        largest = max(train, key=lambda measured: measured.bytes)
+        raise TinygenError(formatting.indented(heading, unusable))
+    if unusable:
+        heading = f"Skipped {formatting.count(len(unusable), 'unusable file')}:"
+        notes.append(formatting.indented(heading, unusable))
+    if train and data.separator and not surveyor.notes.separators:
+        raise TinygenError(
+            f"data.separator is {formatting.excerpt(data.separator)}, which is nowhere in the "
+            "corpus. Spell it as the files do, or remove it.",
+            key="data.separator",
+        )
+    plain = [measured for measured in train if measured.source.format == "text"]
+    if plain and data.format == AUTO and sources.kind is TEXT:
+        largest = max(plain, key=lambda measured: measured.bytes)
         hint = format_hint(next(largest.source.read(data))[:20_000])
         notes += [hint] if hint else []
     return Survey(train, val, notes)
@@ -73,7 +80,7 @@ class _Surveyor:
         self.progress = progress
         self.fingerprints: set[str] = set()
         self.notes = Notes()
-        self.unusable: list[str] = []
+        self.unusable: list[UnusableFileError] = []
         self.copies = self.bytes_read = 0
 
     def distinct(self, found: list[SourceFile]) -> list[Measured]:
@@ -82,7 +89,7 @@ class _Surveyor:
             try:
                 measured = self._measure(file)
             except UnusableFileError as error:
-                self.unusable.append(str(error))
+                self.unusable.append(error.with_traceback(None))
                 continue
             if measured.fingerprint in self.fingerprints:
                 self.copies += 1

@@ -1,0 +1,161 @@
+"""WhatsApp's and Telegram's exports, as who said what."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tinygen.config.schema import DataConfig
+from tinygen.data.readers.fields import cleaned
+from tinygen.data.readers.json_files import Cursor, open_json
+from tinygen.data.readers.text import Notes, in_blocks, read_lines
+from tinygen.errors import TinygenError
+
+MARKS = "\u200e\u200f\u202a-\u202e\u2066-\u2069\ufeff"  # invisible: they set the text's direction
+DATE = r"\d{1,4}(?:\u200f?[./-] ?\d{1,4}){2}"
+TIME = r"\d{1,2}[:.]\d\d(?:[:.]\d\d)?"
+WORDS = r"[^\d\[\]\n]"  # such as ", ", " klo ", " p. m." and " 오후 "
+WHEN = rf"(?:{DATE}{WORDS}{{1,16}}{TIME}{WORDS}{{0,16}}?|{TIME}{WORDS}{{1,8}}{DATE})"
+# iOS writes "[when] ", and once wrote "when: ". Android writes "when - ".
+STAMP = re.compile(rf"[{MARKS}]*(?:\[[{MARKS}]*{WHEN}\]|{WHEN}(?:\s[-–]|:))\s")
+SPEAKER = re.compile(r"(.{1,80}?)[:：](?:\s|$)")
+LOG_LEVEL = re.compile(r"\b(?:TRACE|DEBUG|INFO|NOTICE|WARN|WARNING|ERROR|CRITICAL|FATAL)\b")
+INVISIBLE = re.compile(f"[{MARKS}]")
+# What Android writes in place of a message. iOS begins each of its own with U+200E.
+PLACEHOLDER = re.compile(
+    r"<[^\W\d](?=[^<>]*[^!-~])[^<>]*>|null|(?:image|video|audio|sticker|GIF|Contact card) omitted"
+    r"|.*\.(?:jpe?g|png|webp|gif|mp[34]|opus|m4a|aac|pdf|vcf|docx?|xlsx?|zip) \([^()]+\)"
+    r"|Missed (?:group )?(?:voice|video) call|Waiting for this message.*|live location shared"
+    r"|\w+: https://maps\.google\.com/\S+"
+    r"|(?:This message was deleted|You deleted this message"
+    r"|Se eliminó este mensaje|Eliminaste este mensaje|Este mensaje fue eliminado"
+    r"|Diese Nachricht wurde gelöscht|Du hast diese Nachricht gelöscht"
+    r"|Ce message a été supprimé|Vous avez supprimé ce message"
+    r"|Mensagem apagada|Es[st]a mensagem foi apagada|Você apagou es[st]a mensagem"
+    r"|Questo messaggio è stato eliminato|Hai eliminato questo messaggio"
+    r"|Dit bericht is verwijderd|(?:Je|U) hebt dit bericht verwijderd"
+    r"|Данное сообщение удалено|Вы удалили данное сообщение"
+    r"|Pesan ini (?:telah )?dihapus|Anda (?:telah )?menghapus pesan ini"
+    r"|Bu mesaj silindi|Bu mesajı sildiniz)\.?"
+    r"|Messages and calls are end-to-end encrypted\..*"
+)
+# What follows a message that was edited, or a caption.
+SUFFIX = re.compile(
+    r"(?:\u200e<[^<>]+>|\u200e[\w ]+ omitted|<attached: [^<>]+>"
+    r"|<(?=[^<>]*(?:edit|bearbeitet|modifi|bewerkt|изменено|düzenlendi))[^<> ]+ [^<>]+>)$"
+)
+TELEGRAM = re.compile(
+    r'"messages":\s*\[\s*\{[^{}]*"type":\s*"(?:message|service)"'
+    r'|"type":\s*"(?:personal_chat|bot_chat|saved_messages|(?:private|public)_(?:\w*group|channel))"'
+    r'|"about":\s*"Here is the data you requested|"personal_information":\s*\{\s*"user_id"'
+)
+TELEGRAM_CHATS = (None, "chats", "left_chats", "list")  # the keys on the way to a chat
+
+
+class Message(NamedTuple):
+    speaker: str
+    text: str
+
+
+def read_whatsapp(path: Path, data: DataConfig, notes: Notes) -> Iterator[str]:
+    return in_blocks(_transcript(whatsapp_messages(path, data), notes))
+
+
+def read_telegram(path: Path, data: DataConfig, notes: Notes) -> Iterator[str]:
+    return in_blocks(_transcript(telegram_messages(path, data), notes))
+
+
+def _transcript(messages: Iterator[Message], notes: Notes) -> Iterator[str]:
+    notes.left_out["the chat's times, system lines and attachments"] += 1
+    for speaker, text in messages:
+        notes.speakers[speaker] += 1
+        yield cleaned(f"{speaker}: {text}\n", notes)
+
+
+def is_whatsapp(start: str) -> bool:
+    """Logs and diaries have times too, but not a person's name after most of them."""
+    lines = start.lstrip().split("\n")
+    if not any(map(STAMP.match, lines[:3])):
+        return False
+    entries = [line[stamp.end() :] for line in lines if (stamp := STAMP.match(line))]
+    names = [name for entry in entries if (name := _speaker(entry))]
+    return len(names) >= len(entries) / 3 and not any(LOG_LEVEL.search(n[1]) for n in names)
+
+
+def _speaker(entry: str) -> re.Match[str] | None:
+    """A system line has none, though it may have a colon within a group's quoted name."""
+    name = SPEAKER.match(entry)
+    return name if name and sum(map(name[1].count, '"“”„«»')) % 2 == 0 else None
+
+
+def whatsapp_messages(path: Path, data: DataConfig) -> Iterator[Message]:
+    for first, *more in _entries(path, data.encoding):
+        if not (name := _speaker(first)):
+            continue
+        first = first[name.end() :]
+        is_placeholder = PLACEHOLDER.fullmatch(INVISIBLE.sub("", first).strip())
+        if is_placeholder or first.startswith("\u200e"):
+            first = ""  # a caption may follow
+        text = "\n".join([first, *more]).strip()
+        if text.endswith((">", "omitted")):
+            text = "" if text.endswith("document omitted") else SUFFIX.sub("", text)
+        text = INVISIBLE.sub("", text).strip()
+        if text and not (more and re.search(r"\n\u200e?OPTION: ", "\n".join(["", *more]))):
+            speaker = INVISIBLE.sub("", name[1]).lstrip("~")  # which marks one who is no contact
+            yield Message(" ".join(speaker.split()), text)
+
+
+def _entries(path: Path, encoding: str) -> Iterator[list[str]]:
+    """The lines from each stamp to the next, without it."""
+    lines: list[str] = []
+    for line in read_lines(path, encoding):
+        if stamp := STAMP.match(line):
+            if lines:
+                yield lines
+            lines = [line[stamp.end() :]]
+        elif lines:
+            lines.append(line)
+    if not lines:
+        raise _not_an_export(path, "WhatsApp")
+    yield lines
+
+
+def telegram_messages(path: Path, data: DataConfig) -> Iterator[Message]:
+    """Of one chat's export, or of every chat in an account's."""
+    is_export = False
+    with open_json(path, data.encoding) as cursor:
+        for _ in _message_lists(cursor):
+            is_export = True
+            for _ in cursor.members():
+                item = cursor.value()
+                is_message = isinstance(item, dict) and item.get("type", "message") == "message"
+                if is_message and (text := _without_entities(item.get("text")).strip()):
+                    yield Message(str(item.get("from") or "Deleted Account"), text)
+    if not is_export:
+        raise _not_an_export(path, "Telegram")
+
+
+def _message_lists(cursor: Cursor, depth: int = 4) -> Iterator[None]:
+    """Stops before each chat's messages, which the caller reads."""
+    for key in cursor.members():
+        if key == "messages" and cursor.peek() == "[":
+            yield None
+        elif key in TELEGRAM_CHATS and depth and cursor.peek() in "[{":
+            yield from _message_lists(cursor, depth - 1)
+        else:
+            cursor.outline()
+
+
+def _without_entities(text: Any) -> str:
+    """Text with a link or a bold word is a list of strings and objects."""
+    parts = text if isinstance(text, list) else [text]
+    texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
+    return "".join(text for text in texts if isinstance(text, str))
+
+
+def _not_an_export(path: Path, app: str) -> TinygenError:
+    return TinygenError(
+        f"{path} has no messages as {app} exports them. To learn it as it stands, "
+        "set data.format: text.",
+        key="data.format",
+    )

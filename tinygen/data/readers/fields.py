@@ -1,0 +1,187 @@
+"""From the rows of a table, JSON or Parquet to records: what `data.field` names in each."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from tinygen import formatting
+from tinygen.config.schema import DEFAULT_FIELD
+from tinygen.data.readers.text import MAX_RECORD_CHARS, Notes
+from tinygen.errors import TinygenError
+
+SAMPLE_ROWS = 20  # from which the fields that a file has are judged
+BROKEN, INCOMPLETE = "broken row", "incomplete row"
+# Rows that do not parse suggest that others are misread. A row may well lack a key.
+MAX_SHARE = {BROKEN: 0.1, INCOMPLETE: 0.5}
+ENOUGH_BAD_ROWS = 10_000  # to judge a file by, without reading the rest
+HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+TURN_FIELDS = ("content", "value")  # of OpenAI's and ShareGPT's conversations
+
+Rows = Iterator[tuple[int, Any]]  # each with its number, which counts from 1
+
+
+@dataclass(frozen=True)
+class Broken:
+    """Stands in for a row that does not parse."""
+
+    reason: str  # with the fix, in whole sentences
+
+
+def records(
+    rows: Rows, fields: Sequence[str], path: Path, notes: Notes, unit: str = "line"
+) -> Iterator[str]:
+    """A few bad rows are skipped and counted. Many are an error that shows the first."""
+    start = list(islice(rows, SAMPLE_ROWS))
+    sample = [row for _, row in start if row and not isinstance(row, Broken)]
+    fields = _or_lone_key(fields, sample)
+    key = fields[0] if len(fields) == 1 else None
+    bad: Counter[str] = Counter()
+    first: dict[str, str] = {}
+    unseen, total, filled = set(fields), 0, 0
+
+    def check() -> None:
+        for fault, count in bad.items():
+            if count > MAX_SHARE[fault] * total:
+                share = f"{count:,} of {formatting.count(total, 'row')}"
+                if fault == BROKEN:
+                    raise TinygenError(f"{first[fault]} That goes for {share}.")
+                problem = f"{first[fault]} That goes for {share}"
+                if unseen:
+                    problem = f"{path}: there is no field {min(unseen)!r}"
+                raise no_field(problem, sample, without=fields)
+
+    for number, row in chain(start, rows):
+        total += 1
+        text = row.get(key) if type(row) is dict else row if key == DEFAULT_FIELD else None
+        if type(text) is str:  # as nearly every row is
+            unseen.clear()
+        elif isinstance(text := _text_of(row, fields, unseen), Broken):
+            fault = BROKEN if isinstance(row, Broken) else INCOMPLETE
+            first.setdefault(fault, f"{path}, {unit} {number:,}: {text.reason}")
+            bad[fault] += 1
+            if bad[fault] == ENOUGH_BAD_ROWS:
+                check()
+            continue
+        if len(text) > MAX_RECORD_CHARS:
+            raise too_long(f"{path}, {unit} {number:,}")
+        filled += bool(text) and not text.isspace()
+        yield cleaned(text, notes)
+
+    check()
+    if sample and unseen:
+        raise no_field(f"{path}: there is no field {min(unseen)!r}", sample, without=fields)
+    if not filled and _likeliest(sample, without=fields):
+        problem = f"{', '.join(map(repr, fields))} is empty in all {formatting.count(total, 'row')}"
+        raise no_field(f"{path}: {problem}", sample, without=fields)
+    notes.skipped += bad
+    notes.examples = first | notes.examples
+
+
+def cleaned(text: str, notes: Notes) -> str:
+    """Escapes can spell what no text file holds, such as an emoji that was cut in two."""
+    if not text.isascii():
+        text, halves = HALF_CHARACTER.subn("", text)
+        if halves:
+            notes.skipped["lone surrogate"] += halves
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def too_long(where: str) -> TinygenError:
+    return TinygenError(
+        f"{where}: a record may hold {MAX_RECORD_CHARS:,} characters at most. Remove this one."
+    )
+
+
+def _or_lone_key(fields: Sequence[str], sample: list[Any]) -> Sequence[str]:
+    """Rows that have nothing else need no `data.field`."""
+    names = {name for row in sample for name in _leaves(row)}
+    is_lone = len(names) == 1 and "." not in min(names)
+    return [*names] if is_lone and tuple(fields) == (DEFAULT_FIELD,) else fields
+
+
+def _text_of(row: Any, fields: Sequence[str], unseen: set[str]) -> str | Broken:
+    if isinstance(row, Broken):
+        return row
+    if not row:
+        return ""
+    found = {field: values for field in fields if (values := lookup(row, field))}
+    if not found:
+        return Broken(f"this row has no {fields[0]!r}.")
+    unseen.difference_update(found)
+    texts = []
+    for field, values in found.items():
+        for value in _flattened(values):
+            if isinstance(value, dict | list | bool | bytes):
+                return Broken(f"{field!r} holds {formatting.excerpt(value, 40)}, not text.")
+            if value is not None and not (isinstance(value, float) and math.isnan(value)):
+                texts.append(str(value))
+    return "\n".join(text for text in texts if text.strip())
+
+
+def lookup(row: Any, field: str) -> list[Any]:
+    """The values at a name or dotted path. A path goes on through every item of a list."""
+    values, steps = [row], field.split(".")
+    if isinstance(row, dict) and matching(list(row), field):  # a name may have dots of its own
+        steps = [field]
+    for step in steps:
+        if step.isdecimal() and values and isinstance(values[0], list):
+            values = [item for v in values for item in v[int(step) - 1 : int(step)]]
+        else:
+            objects = [value for value in _flattened(values) if isinstance(value, dict)]
+            values = [v[name] for v in objects for name in matching(list(v), step)[:1]]
+    return values
+
+
+def _flattened(values: list[Any]) -> Iterator[Any]:
+    return chain.from_iterable(value if isinstance(value, list) else [value] for value in values)
+
+
+def matching(names: Sequence[str], field: str) -> list[str]:
+    """An exact match, or else those that differ only in case and surrounding spaces."""
+    exact = [name for name in names if name == field]
+    wanted = field.strip().casefold()
+    return exact or [name for name in names if name.strip().casefold() == wanted]
+
+
+def _leaves(row: Any, prefix: str = "") -> dict[str, Any]:
+    """What a row holds, by the `data.field` that would name it."""
+    if isinstance(row, list) and not prefix:
+        row = {str(number): value for number, value in enumerate(row, 1)}
+    if not isinstance(row, dict):
+        return {DEFAULT_FIELD: row}
+    leaves: dict[str, Any] = {}
+    for name, value in row.items():
+        item = value[0] if isinstance(value, list) and value else value
+        if isinstance(item, dict) and prefix.count(".") < 3:
+            leaves |= _leaves(item, f"{prefix}{name}.")
+        else:
+            leaves[prefix + name] = item
+    return leaves
+
+
+def _likeliest(sample: list[Any], without: Sequence[str]) -> str | None:
+    """The field with the most letters."""
+    letters: Counter[str] = Counter()
+    for row in sample:
+        for name, value in _leaves(row).items():
+            if isinstance(value, str) and name.strip() and name not in without:
+                letters[name] += sum(map(str.isalpha, value[:1000]))
+    return next((name for name, _ in (+letters).most_common(1)), None)
+
+
+def no_field(problem: str, sample: list[Any], without: Sequence[str] = ()) -> TinygenError:
+    """Names the fields that the rows do have."""
+    names = list(dict.fromkeys(name for row in sample for name in _leaves(row)))
+    found = formatting.listing([formatting.excerpt(name, 30) for name in names], most=30)
+    advice = "Set data.field to the one that holds the text"
+    if likeliest := _likeliest(sample, without):
+        advice += f", such as {formatting.excerpt(likeliest)}"
+        turns, _, leaf = likeliest.rpartition(".")
+        if leaf in TURN_FIELDS and {f"{turns}.role", f"{turns}.from"} & {*names}:
+            advice += ". These are conversations, and that reads each as one record of its turns"
+    return TinygenError(f"{problem}; found {found or 'none'}. {advice}.", key="data.field")
