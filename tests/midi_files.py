@@ -1,4 +1,4 @@
-"""MIDI written and read with mido, message by message, and so independently of symusic."""
+"""MIDI written and read with mido, message by message, and so independently of tinygen."""
 
 import random
 from pathlib import Path
@@ -18,8 +18,12 @@ def note(start, end, pitch, velocity=82, channel=0):
     return [on(start, pitch, velocity, channel), off(end, pitch, channel)]
 
 
+def control(tick, number, value=0, channel=0):
+    return tick, mido.Message("control_change", control=number, value=value, channel=channel)
+
+
 def pedal(tick, value, channel=0):
-    return tick, mido.Message("control_change", control=64, value=value, channel=channel)
+    return control(tick, 64, value, channel)
 
 
 def tempo(tick, microseconds):

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import mido
 import pytest
+from helpers import INPUTS
 from hypothesis import given
 from hypothesis import strategies as st
-from midi_files import heard, note, off, on, pedal, tempo, tune, write
+from midi_files import control, heard, note, off, on, pedal, tempo, tune, write
 
 from tinygen.errors import UnusableFileError
 from tinygen.music import midi
@@ -149,6 +150,71 @@ def test_a_pedal_survives_an_impossible_key_signature_and_another_makers_chunk()
     assert odd != data
     Path("b.mid").write_bytes(odd[:14] + b"XFIH\0\0\0\2ab" + odd[14:])
     assert read_piece(Path("b.mid")) == read_piece(Path("a.mid"))
+
+
+@pytest.mark.parametrize(
+    ("controls", "ends"),
+    [
+        ([pedal(0, 127), control(150, 121)], [150, 400, 600]),
+        ([control(250, 123)], [100, 250, 600]),
+        ([control(250, 127)], [100, 250, 600]),
+        ([pedal(0, 127), control(250, 123), pedal(300, 0)], [300, 300, 600]),
+        ([pedal(0, 127), control(250, 120), pedal(700, 0)], [250, 250, 700]),
+        ([control(0, 123), control(200, 120), control(250, 123, channel=1)], [100, 400, 600]),
+    ],
+    ids=["reset", "notes off", "mode", "notes off under the pedal", "sound off", "not these notes"],
+)
+def test_controllers_that_end_the_pedal_or_the_notes(controls, ends):
+    playing = note(0, 100, 60) + note(200, 400, 62) + note(500, 600, 64)
+    assert [end for _, end, _ in round_trip(playing, controls)] == ends
+
+
+def test_all_notes_off_may_be_a_notes_only_end():
+    playing = [on(0, 60), control(100, 123), *note(500, 600, 60)]
+    assert round_trip(playing) == [(0, 100, 60), (500, 600, 60)]
+
+
+@pytest.mark.parametrize("variant", ["riff", "loud-controller", "pedal-bad-timesig", "type2"])
+def test_other_spellings_of_a_scale(variant):
+    scale = read_piece(INPUTS / "scale.mid")
+    assert (len(scale.notes), round(max(played.end for played in scale.notes))) == (8, 4000)
+    assert to_events(read_piece(INPUTS / f"scale-{variant}.mid").notes) == to_events(scale.notes)
+
+
+def from_hex(track, header="0000 0001 01f4"):
+    """The times of the notes of one track. By default, a tick is a millisecond."""
+    body = bytes.fromhex(track)
+    start = b"MThd\0\0\0\6" + bytes.fromhex(header) + b"MTrk" + len(body).to_bytes(4)
+    Path("a.mid").write_bytes(start + body)
+    return [(round(start), round(end)) for start, end, *_ in read_piece(Path("a.mid")).notes]
+
+
+@pytest.mark.parametrize(
+    "message",
+    ["ff6002 0102", "ff5802 0402", "ff5100", "f702 903e", "f002 7ef7", "f20102", "f8", "d040"],
+    ids=["unknown", "metre", "empty tempo", "escape", "sysex", "position", "clock", "pressure"],
+)
+def test_a_message_that_changes_no_note_still_takes_its_time(message):
+    assert from_hex(f"00 903c50  32 {message}  32 803c00  00 ff2f00") == [(0, 100)]
+
+
+def test_running_status_outlasts_a_meta_message_but_not_a_system_one():
+    assert from_hex("00 903c50  32 3c00  00 ff0100  00 3e50  32 3e00") == [(0, 50), (50, 100)]
+    with pytest.raises(UnusableFileError, match=r"status\.mid cannot be read .*no status byte"):
+        read_piece(INPUTS / "scale-running-status.mid")
+
+
+def test_time_in_smpte_frames_ignores_the_tempo():
+    at_25_frames_of_20_ticks = "0000 0001 e714"
+    assert from_hex("00 ff5103 010000  00 903c50  32 3c00", at_25_frames_of_20_ticks) == [(0, 100)]
+
+
+def test_a_file_that_is_cut_short_never_gives_some_of_its_notes():
+    whole = write("a.mid", tune(0, 4), tune(1, 4)).read_bytes()
+    for length in range(4, len(whole)):
+        Path("a.mid").write_bytes(whole[:length])
+        with pytest.raises(UnusableFileError, match="cut short"):
+            read_piece(Path("a.mid"))
 
 
 def test_drums_are_left_out_and_counted():

@@ -172,12 +172,13 @@ def test_a_piano_roll(music_run, cli):
     assert piano_roll([]).axes
 
 
-def test_without_the_extra_the_error_gives_the_command(music_run, cli, monkeypatch):
+def test_midi_is_read_and_written_with_no_library(music_run, cli, monkeypatch):
     write("a.mid", tune(0))
+    monkeypatch.setitem(sys.modules, "mido", None)
     monkeypatch.setitem(sys.modules, "symusic", None)
     monkeypatch.delitem(sys.modules, "tinygen.music.midi")
-    for command in (("train", "a.mid"), ("sample", music_run.path, "--out=b.mid")):
-        assert "pip install '.[music]'" in cli(*command, code=1).err
+    cli("sample", music_run.path, "--prompt-file=a.mid", "--out=b.mid")
+    assert Path("b.mid").read_bytes().startswith(b"MThd")
 
 
 @pytest.mark.slow

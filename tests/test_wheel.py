@@ -42,13 +42,6 @@ def programs(wheel, tmp_path_factory):
     return folder / "bin"
 
 
-@pytest.fixture
-def with_music(programs, wheel):
-    run(programs / "pip", "install", f"{wheel}[music]")
-    yield
-    run(programs / "pip", "uninstall", "--yes", "symusic", "mido")
-
-
 def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
@@ -77,11 +70,7 @@ def test_init_train_ctrl_c_sample_and_resume_in_an_empty_folder(programs):
     assert resumed["step"] == 1000
     assert same_bits(Path(resumed["latest"]), Path(unbroken["latest"]))
 
-    write_users_files()
-    assert "needs tinygen's music extra" in run(tinygen, "train", "my-midi", code=1).stderr
 
-
-@pytest.mark.usefixtures("with_music")
 def test_the_readmes_commands_in_order(programs):
     write_users_files()
     commands = [each for each in shell_commands(README) if "hf:" not in " ".join(each)]

@@ -8,6 +8,7 @@ notes that follow.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 STEP_MS = 10
@@ -36,6 +37,9 @@ class Note(NamedTuple):
     velocity: int
 
 
+_GridNote = tuple[int, int, int, int]  # a Note's fields; a plain tuple is much quicker to make
+
+
 class Performance(NamedTuple):
     notes: list[Note]
     skipped: int  # events that could not be played
@@ -49,11 +53,11 @@ def to_events(notes: Iterable[Note]) -> str:
         for change in ((start, "on", pitch, velocity), (end, "off", pitch, 0))
     )
     words: list[str] = []
-    now, current_velocity = 0.0, None
+    now, current_velocity = 0, None
     for time, kind, pitch, velocity in changes:
         while now < time:
             wait = min(time - now, MAX_WAIT_MS)
-            words.append(f"wait{wait:.0f}")
+            words.append(f"wait{wait}")
             now += wait
         if kind == "on" and velocity != current_velocity:
             words.append(f"vel{velocity}")
@@ -103,26 +107,26 @@ def in_any_key(events: str) -> str:
     return transposed(events, -lowest) or events
 
 
-def _on_one_keyboard(notes: Iterable[Note]) -> Iterator[Note]:
+def _on_one_keyboard(notes: Iterable[Note]) -> Iterator[_GridNote]:
     """On the grid, with one note of each pitch at a time.
 
     Times are rounded from the start of the piece, never from the last event, so nothing drifts.
     """
-    by_pitch: dict[int, list[Note]] = defaultdict(list)
-    for note in sorted(map(_on_the_grid, notes)):
-        played = by_pitch[note.pitch]
-        if played and note.start < played[-1].end:
-            earlier = played.pop()
-            note = note._replace(end=max(note.end, earlier.end))  # the pitch sounds no less
-            if earlier.start < note.start:
-                played.append(earlier._replace(end=note.start))
+    by_pitch: dict[int, list[_GridNote]] = defaultdict(list)
+    for start, end, pitch, velocity in sorted(map(_on_the_grid, notes)):
+        played = by_pitch[pitch]
+        if played and start < played[-1][1]:
+            earlier_start, earlier_end, _, earlier_velocity = played.pop()
+            end = max(end, earlier_end)  # the pitch sounds no less
+            if earlier_start < start:
+                played.append((earlier_start, start, pitch, earlier_velocity))
             else:  # a unison
-                note = note._replace(velocity=max(note.velocity, earlier.velocity))
-        played.append(note)
-    return (note for played in by_pitch.values() for note in played)
+                velocity = max(velocity, earlier_velocity)
+        played.append((start, end, pitch, velocity))
+    return chain.from_iterable(by_pitch.values())
 
 
-def _on_the_grid(note: Note) -> Note:
+def _on_the_grid(note: Note) -> _GridNote:
     start, end = round(note.start / STEP_MS) * STEP_MS, round(note.end / STEP_MS) * STEP_MS
     velocity = note.velocity // VELOCITY_BIN * VELOCITY_BIN + VELOCITY_BIN // 2
-    return Note(start, max(end, start + STEP_MS), note.pitch, velocity)
+    return start, max(end, start + STEP_MS), note.pitch, velocity

@@ -1,14 +1,17 @@
-"""MIDI files to notes and back. Importing this needs the `music` extra."""
+"""MIDI files to notes as they sound, and back.
 
-import io
+Files in the wild bend the standard, mostly in messages that change no note. Those are stepped over
+by their length and never decoded, so they cannot spoil a piece.
+"""
+
 import math
-import re
-from bisect import bisect_right
-from collections import defaultdict
+import struct
+from bisect import bisect_left, bisect_right
+from collections import defaultdict, deque
 from collections.abc import Iterator
-from itertools import accumulate
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,27 +21,22 @@ from tinygen.errors import TinygenError, UnusableFileError
 from tinygen.files import open_bytes
 from tinygen.music.events import Note
 
-try:
-    import mido  # type: ignore[import-untyped]
-    import symusic
-except ImportError:
-    raise TinygenError(
-        "MIDI needs tinygen's music extra. In tinygen's folder, run: pip install '.[music]' "
-        "(or anywhere: pip install symusic mido)"
-    ) from None
-
 MAX_BYTES = 16_000_000
 MAX_HOURS = 10
-DEFAULT_TEMPO = 500_000  # microseconds a beat
-SUSTAIN_PEDAL = 64
+DRUM_CHANNEL = 9
+SUSTAIN_PEDAL, ALL_SOUND_OFF, RESET_CONTROLLERS = 64, 120, 121
+ALL_NOTES_OFF = range(123, 128)  # a change of mode, from 124 up, implies it
 PEDAL_DOWN = 64  # and above
-Timed = tuple[int, Any]  # a tick, and a mido message
 
-PEDAL_MESSAGE = re.compile(rb"[\xb0-\xbf]\x40")
-KEY_SIGNATURE, TWO_BYTES_OF_TEXT = b"\xff\x59\x02", b"\xff\x01\x02"
-ALL_KEYS_UP = bytes(
-    byte for channel in range(16) for pitch in range(128) for byte in (0, 0x80 + channel, pitch, 0)
-)
+DEFAULT_TEMPO = 500_000  # microseconds a beat
+NOTE_OFF, NOTE_ON, CONTROL, PROGRAM, PRESSURE = 0x80, 0x90, 0xB0, 0xC0, 0xD0
+SYSEX, ESCAPE, META = 0xF0, 0xF7, 0xFF
+TRACK_NAME, PORT, END_OF_TRACK, TEMPO = 0x03, 0x21, 0x2F, 0x51
+SYSTEM_DATA_BYTES = {0xF1: 1, 0xF2: 2, 0xF3: 1}
+MAX_WRAPPER_BYTES = 1024  # a RIFF (.rmi) or MacBinary header may come first
+
+Keystroke = tuple[int, int]  # the tick, and the velocity, which is 0 for a release
+Press = tuple[int, int, int]  # the ticks at which a key goes down and up, and its velocity
 
 
 class Piece(NamedTuple):
@@ -47,35 +45,68 @@ class Piece(NamedTuple):
 
 
 def read_piece(path: Path) -> Piece:
-    """Every pitched track, as it sounds: with tempo changes and the sustain pedal applied."""
-    score = _parse(path)
-    tempo_map, notes = _tempo_map(score), list[Note]()
-    for track in (track for track in score.tracks if not track.is_drum):
-        played = track.notes.numpy()
-        starts = played["time"].astype(np.int64)
-        ends = _sustained(starts + played["duration"], track, score.end())
-        start_ms, end_ms = (np.interp(ticks, *tempo_map).tolist() for ticks in (starts, ends))
-        notes += map(Note, start_ms, end_ms, played["pitch"].tolist(), played["velocity"].tolist())
-    drum_tracks = sum(track.is_drum for track in score.tracks)
-    if not notes:
+    """Every pitched track."""
+    song = _read_song(path)
+    drum_tracks = sum(
+        any(channel == DRUM_CHANNEL for channel, _ in track.keys) for track in song.tracks
+    )
+    if not (played := list(_notes_in_ticks(song))):
         raise _unusable(path, "has only drums" if drum_tracks else "has no notes")
-    if score.start() < 0 or max(note.end for note in notes) > MAX_HOURS * 3_600_000:
+    starts, ends, pitches, velocities = zip(*played, strict=True)
+    start_ms, end_ms = np.interp([starts, ends], *_tempo_map(song)).tolist()
+    if max(end_ms) > MAX_HOURS * 3_600_000:
         raise _unusable(path, f"lasts over {MAX_HOURS} hours, and so is probably damaged")
-    return Piece(notes, drum_tracks)
+    return Piece(list(map(Note, start_ms, end_ms, pitches, velocities)), drum_tracks)
 
 
 def midi_bytes(notes: list[Note]) -> bytes:
     """One piano track, with a tick for each millisecond."""
-    score: Any = symusic.Score(DEFAULT_TEMPO // 1000)  # its stubs lack these attributes
-    track: Any = symusic.Track(name="Piano")
-    for start, end, pitch, velocity in notes:
-        track.notes.append(symusic.Note(round(start), round(end - start), pitch, velocity))
-    score.tempos.append(symusic.Tempo(0, mspq=DEFAULT_TEMPO))
-    score.tracks.append(track)
-    return bytes(score.dumps_midi())
+    messages = sorted(  # so at one instant, notes end before others begin
+        message
+        for start, end, pitch, velocity in notes
+        for message in ((round(start), NOTE_ON, pitch, velocity), (round(end), NOTE_OFF, pitch, 0))
+    )
+    track = bytearray([0, META, TRACK_NAME, 5, *b"Piano", 0, PROGRAM, 0])
+    track += bytes([0, META, TEMPO, 3]) + DEFAULT_TEMPO.to_bytes(3)
+    now = 0
+    for tick, *message in messages:
+        track += _number_bytes(tick - now) + bytes(message)
+        now = tick
+    track += bytes([0, META, END_OF_TRACK, 0])
+    header = struct.pack(">4sIHHH", b"MThd", 6, 1, 1, DEFAULT_TEMPO // 1000)
+    return header + struct.pack(">4sI", b"MTrk", len(track)) + track
 
 
-def _parse(path: Path) -> Any:
+def _number_bytes(number: int) -> bytes:
+    more = (0x80 | number >> shift & 0x7F for shift in (21, 14, 7) if number >> shift)
+    return bytes([*more, number & 0x7F])
+
+
+def _unusable(path: Path, reason: str) -> UnusableFileError:
+    return UnusableFileError(f"{formatting.path(path)} {reason}")
+
+
+# From bytes to messages
+
+
+@dataclass
+class _Track:
+    keys: dict[tuple[int, int], list[Keystroke]]  # by channel and pitch
+    controls: list[tuple[int, int, int, int]]  # tick, channel, controller, value
+    tempos: dict[int, int]  # by tick
+    port: int = 0  # each has its own sixteen channels
+    end: int = 0
+
+
+class _Song(NamedTuple):
+    """Ticks count from the start of the song."""
+
+    tracks: list[_Track]
+    ticks_per_beat: float
+    tempos: dict[int, int]
+
+
+def _read_song(path: Path) -> _Song:
     try:
         with open_bytes(path) as file:
             data = file.read(MAX_BYTES + 1)
@@ -83,136 +114,188 @@ def _parse(path: Path) -> Any:
         raise _unusable(path, "is a damaged gzip file") from None
     if len(data) > MAX_BYTES:
         raise _unusable(path, f"is over {formatting.size(MAX_BYTES)}")
-    if not data.startswith(b"MThd"):
+    if (start := data.find(b"MThd", 0, MAX_WRAPPER_BYTES)) < 0:
         raise _unusable(path, "is not a standard MIDI file")
     try:
-        score: Any = symusic.Score.from_midi(data)
-        if _needs_repair(data, score):
-            score = symusic.Score.from_midi(_repaired(data))
-    except (RuntimeError, ValueError) as error:
-        reason = re.sub("^MiniMidi: |!?(: iostream error)?$", "", str(error))
-        raise _unusable(path, f"cannot be read ({reason})") from None
-    if score.tpq <= 0:
-        raise _unusable(path, "cannot be read (a beat has no ticks)")
-    return score
+        return _parse(data[start:])
+    except ValueError as error:
+        raise _unusable(path, f"cannot be read ({error})") from None
 
 
-def _tempo_map(score: Any) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Ticks, and the milliseconds at each. symusic's own seconds are only 32-bit floats."""
-    changes = {0: DEFAULT_TEMPO} | {tempo.time: tempo.mspq for tempo in score.tempos}
-    ticks = np.array([*sorted(changes), 2**32])
-    spans = np.diff(ticks) * [changes[tick] / 1000 / score.tpq for tick in sorted(changes)]
-    return ticks, np.append(0, spans.cumsum())
-
-
-def _sustained(ends: NDArray[Any], track: Any, last_tick: int) -> NDArray[Any]:
-    """A key that is let go under the pedal sounds until the pedal is, or the piece ends."""
-    controls = track.controls.numpy()
-    is_pedal = controls["number"] == SUSTAIN_PEDAL
-    times, is_down = controls["time"][is_pedal], controls["value"][is_pedal] >= PEDAL_DOWN
-    is_held = np.append(False, is_down)[times.searchsorted(ends)]  # by the last message before
-    lifts = np.append(times[~is_down].astype(np.int64), max(last_tick, ends.max(initial=0)))
-    return np.where(is_held, lifts[lifts.searchsorted(ends)], ends)
-
-
-def _unusable(path: Path, reason: str) -> UnusableFileError:
-    return UnusableFileError(f"{formatting.path(path)} {reason}")
-
-
-def _needs_repair(data: bytes, score: Any) -> bool:
-    """symusic misreads two kinds of file. mido sees each message, but is eighty times slower.
-
-    A pedal acts on its whole channel, and often has a track of its own, whereas symusic reads each
-    track apart. A missing note-off, which notation programs leave after a grace note, makes it
-    give each later note of that pitch the end of the next, and drop the last.
-    """
-    if PEDAL_MESSAGE.search(data) or any(track.pedals for track in score.tracks):
-        return True
-    ended: Any = symusic.Score.from_midi(b"".join(_with_all_keys_up(data)))
-    return bool(ended.note_num() != score.note_num())
-
-
-def _repaired(data: bytes) -> bytes:
-    """With one track for each port's sixteen channels, in which every note ends."""
-    song, by_port = _read(data), defaultdict[int, list[Timed]](list)
-    for track in song.tracks:
-        port = next((message.port for message in track if message.type == "midi_port"), 0)
-        by_port[port] += _needed(track)
-
-    song.type, song.tracks, out = 1, [], io.BytesIO()
-    for messages in by_port.values():
-        track, now = song.add_track(), 0
-        for tick, message in sorted(messages, key=lambda timed: timed[0]):
-            message.time, now = tick - now, tick
-            track.append(message)
-    song.save(file=out)
-    return out.getvalue()
-
-
-def _read(data: bytes) -> Any:
-    """mido refuses other makers' chunks and impossible key signatures, which are common enough."""
-    plain = b"".join(_chunk(kind, body) for kind, body in _chunks(data) if kind[:2] == b"MT")
+def _parse(data: bytes) -> _Song:
+    """Raises ValueError, with the reason, for a file that could give only some of its notes."""
+    tracks: list[_Track] = []
     try:
-        try:
-            return mido.MidiFile(file=io.BytesIO(plain))
-        except mido.KeySignatureError:
-            return mido.MidiFile(file=io.BytesIO(plain.replace(KEY_SIGNATURE, TWO_BYTES_OF_TEXT)))
-    except (OSError, EOFError, LookupError, mido.KeySignatureError) as error:
-        raise ValueError(str(error) or "it is cut short") from None
+        layout, track_count, division = struct.unpack_from(">HHh", data, 8)
+        for body in _track_chunks(data):
+            # The tracks of a type 2 file play one after another.
+            tracks.append(_parse_track(body, tracks[-1].end if layout == 2 and tracks else 0))
+    except (IndexError, struct.error):
+        raise ValueError("it is cut short") from None
+    if len(tracks) < track_count:
+        raise ValueError("it is cut short")
+
+    tempos = {tick: tempo for track in tracks for tick, tempo in track.tempos.items()}
+    ticks_per_beat = float(division)
+    if division < 0:  # SMPTE time: frames a second, negated, and ticks a frame. Tempo has no say.
+        frames, ticks = -(division >> 8), division & 0xFF
+        ticks_per_beat = (29.97 if frames == 29 else frames) * ticks * DEFAULT_TEMPO / 1e6
+        tempos = {}
+    if not ticks_per_beat:
+        raise ValueError("a beat has no ticks")
+    return _Song(tracks, ticks_per_beat, {0: DEFAULT_TEMPO} | tempos)
 
 
-def _needed(track: Any) -> Iterator[Timed]:
-    by_key, ticks = defaultdict(list), [*accumulate(message.time for message in track)]
-    for tick, message in zip(ticks, track, strict=True):
-        if message.type in ("note_on", "note_off"):
-            by_key[message.channel, message.note].append((tick, message))
-        elif message.type in ("control_change", "set_tempo"):
-            yield tick, message
-    for messages in by_key.values():
-        yield from _with_ends(messages, ticks[-1]) if _is_left_down(messages) else messages
-
-
-def _with_all_keys_up(data: bytes) -> Iterator[bytes]:
-    """Each track lengthened, so that any note that is left down shows up."""
-    for kind, body in _chunks(data):
-        if kind == b"MTrk":
-            body = body.removesuffix(b"\x2f\x00") + b"\x01\x00" + ALL_KEYS_UP  # its end is now text
-        yield _chunk(kind, body)
-
-
-def _chunks(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+def _track_chunks(data: bytes) -> Iterator[bytes]:
+    """Other makers' chunks, and padding, are passed over."""
     start = 0
     while start + 8 <= len(data):
-        end = start + 8 + int.from_bytes(data[start + 4 : start + 8])
-        yield data[start : start + 4], data[start + 8 : end]
-        start = end
+        kind, length = struct.unpack_from(">4sI", data, start)
+        start += 8 + length
+        if kind == b"MTrk":
+            body = data[start - length : start]
+            if start > len(data) and not body.endswith(bytes([META, END_OF_TRACK, 0])):
+                raise ValueError("it is cut short")
+            yield body
 
 
-def _chunk(kind: bytes, body: bytes) -> bytes:
-    return kind + len(body).to_bytes(4) + body
+def _parse_track(data: bytes, tick: int) -> _Track:
+    track, at, running_status = _Track(defaultdict(list), [], {}), 0, 0
+    while at < len(data):
+        delta, at = _read_number(data, at)
+        tick += delta
+        if (status := data[at]) & 0x80:
+            at += 1
+        elif not (status := running_status):
+            raise ValueError("a message has no status byte")
+
+        if status < SYSEX:
+            running_status, kind, channel = status, status & 0xF0, status & 0x0F
+            if kind in (NOTE_ON, NOTE_OFF):
+                if (pitch := data[at]) > 127:
+                    raise ValueError(f"a note has the pitch {pitch}")
+                velocity = min(data[at + 1], 127) if kind == NOTE_ON else 0
+                track.keys[channel, pitch].append((tick, velocity))
+            elif kind == CONTROL:
+                track.controls.append((tick, channel, data[at], data[at + 1]))
+            at += 1 if kind in (PROGRAM, PRESSURE) else 2
+        elif status == META:
+            kind = data[at]
+            if kind == END_OF_TRACK:
+                break
+            length, at = _read_number(data, at + 1)
+            if kind == TEMPO and length == 3:
+                track.tempos[tick] = int.from_bytes(data[at : at + 3])
+            elif kind == PORT and length == 1 and not track.keys:
+                track.port = data[at]
+            at += length
+        elif status in (SYSEX, ESCAPE):
+            length, at = _read_number(data, at)
+            at += length
+            running_status = 0  # a meta message should end it too, but many writers forget
+        else:
+            at += SYSTEM_DATA_BYTES.get(status, 0)
+    if at > len(data):
+        raise ValueError("it is cut short")
+    track.end = tick
+    return track
 
 
-def _is_strike(message: Any) -> bool:
-    return bool(message.type == "note_on" and message.velocity)
+def _read_number(data: bytes, at: int) -> tuple[int, int]:
+    """A number and where it ends. It has seven bits a byte, and the eighth says more follow."""
+    if data[at] < 0x80:
+        return data[at], at + 1
+    number = 0
+    for end in range(at, at + 4):
+        number = number << 7 | data[end] & 0x7F
+        if data[end] < 0x80:
+            return number, end + 1
+    raise ValueError("a number is over four bytes long")
 
 
-def _is_left_down(messages: list[Timed]) -> bool:
-    down = 0
-    for _, message in messages:
-        down = down + 1 if _is_strike(message) else max(0, down - 1)
-    return down > 0
+# From messages to notes
 
 
-def _with_ends(messages: list[Timed], last_tick: int) -> Iterator[Timed]:
-    """One key's strikes, each lasting until the key is next released or struck."""
-    strikes = [(tick, message) for tick, message in messages if _is_strike(message)]
+@dataclass
+class _Channel:
+    """The ticks at which controllers change how long notes last. They may come from any track."""
+
+    pedal: list[int] = field(default_factory=list)  # down, up, down and so on
+    releases: list[int] = field(default_factory=list)  # of every key
+    silences: list[int] = field(default_factory=list)  # which even the pedal does not outlast
+
+    def control(self, tick: int, controller: int, value: int) -> None:
+        if controller in (SUSTAIN_PEDAL, RESET_CONTROLLERS):
+            is_down = controller == SUSTAIN_PEDAL and value >= PEDAL_DOWN
+            if is_down != len(self.pedal) % 2:
+                self.pedal.append(tick)
+        elif controller in ALL_NOTES_OFF:
+            self.releases.append(tick)
+        elif controller == ALL_SOUND_OFF:
+            self.silences.append(tick)
+
+    def sounds_until(self, start: int, end: int, last_tick: int) -> int:
+        """A key that is let go under the pedal sounds until the pedal is, or the piece ends."""
+        end = _first_between(self.releases, start, end)
+        if (moves := bisect_left(self.pedal, end)) % 2:
+            end = self.pedal[moves] if moves < len(self.pedal) else max(end, last_tick)
+        return _first_between(self.silences, start, end)
+
+
+def _first_between(ticks: list[int], start: int, end: int) -> int:
+    """The first of the ticks after `start`, or `end` if that is sooner."""
+    return min(ticks[bisect_right(ticks, start)], end) if ticks and ticks[-1] > start else end
+
+
+def _notes_in_ticks(song: _Song) -> Iterator[tuple[int, int, int, int]]:
+    controls = [(track.port, *control) for track in song.tracks for control in track.controls]
+    channels = defaultdict[tuple[int, int], _Channel](_Channel)
+    for port, tick, channel, controller, value in sorted(controls, key=lambda each: each[1]):
+        channels[port, channel].control(tick, controller, value)
+
+    keys = [
+        (channels[track.port, channel], pitch, _presses(strokes, track.end))
+        for track in song.tracks
+        for (channel, pitch), strokes in track.keys.items()
+        if channel != DRUM_CHANNEL
+    ]
+    # A track's own end may come long after its music.
+    ends = [end for _, _, presses in keys for _, end, _ in presses]
+    last_tick = max([*ends, *(control[1] for control in controls), *song.tempos])
+    for controllers, pitch, presses in keys:
+        for start, end, velocity in presses:
+            yield start, controllers.sounds_until(start, end, last_tick), pitch, velocity
+
+
+def _presses(strokes: list[Keystroke], track_end: int) -> list[Press]:
+    """Of one key. Each release ends the oldest strike, as long as that leaves none over."""
+    presses, down = [], deque[Keystroke]()
+    for tick, velocity in strokes:
+        if velocity:
+            down.append((tick, velocity))
+        elif down:
+            start, struck_with = down.popleft()
+            presses.append((start, tick, struck_with))
+    return list(_presses_with_missing_ends(strokes, track_end)) if down else presses
+
+
+def _presses_with_missing_ends(strokes: list[Keystroke], track_end: int) -> Iterator[Press]:
+    """Each strike lasts until the key is next released or struck, so later notes stay in step."""
+    strikes = [(tick, velocity) for tick, velocity in strokes if velocity]
     strike_ticks = [*(tick for tick, _ in strikes), math.inf]
-    releases = [*(tick for tick, message in messages if not _is_strike(message)), math.inf]
-    for tick, strike in strikes:
+    releases = [*(tick for tick, velocity in strokes if not velocity), math.inf]
+    for tick, velocity in strikes:
         later = bisect_right(releases, tick)
         end, next_strike = releases[later], strike_ticks[bisect_right(strike_ticks, tick)]
         if end > next_strike or end == math.inf:  # this is the one with no end of its own
             is_grace_note = releases[later - 1] == tick  # whose end was written before its start
-            end = tick if is_grace_note else min(next_strike, last_tick)
-        yield tick, strike
-        yield int(end), strike.copy(velocity=0)
+            end = tick if is_grace_note else min(next_strike, track_end)
+        yield tick, int(end), velocity
+
+
+def _tempo_map(song: _Song) -> tuple[list[int], NDArray[np.float64]]:
+    """Ticks, and the milliseconds at each."""
+    changes = sorted(song.tempos)
+    ticks = [*changes, 2**53]  # later than any file of MAX_BYTES can reach
+    spans = np.diff(ticks) * [song.tempos[tick] / 1000 / song.ticks_per_beat for tick in changes]
+    return ticks, np.append(0, spans.cumsum())
