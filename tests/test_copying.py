@@ -14,7 +14,8 @@ from midi_files import write_tunes
 import tinygen
 from tinygen.analysis import copying
 from tinygen.analysis.copying import CopyFinder
-from tinygen.inference import text_model
+from tinygen.data.tokenizer import Tokenizer
+from tinygen.inference import scoring, text_model
 from tinygen.inference.text_model import Sample
 from tinygen.music.events import transposed
 
@@ -28,6 +29,10 @@ def babble(words, seed):
     return "".join(
         " " + "".join(choose("bcdfg") + choose("aeiou") for _ in "12") for _ in range(words)
     )
+
+
+def recording(decode, sizes):
+    return lambda tokenizer, ids: sizes.append(len(ids)) or decode(tokenizer, ids)
 
 
 @pytest.fixture(scope="module")
@@ -150,7 +155,23 @@ def test_eval_puts_bzip2_beside_the_score(text_run, word_run, cli):
         score["bzip2"]["bits_per_byte"] / score["bits_per_byte"]
     )
     assert "nats per token, or" in cli("eval", word_run.path, "--data=a.txt").out.splitlines()[-1]
-    assert json.loads(cli("eval", text_run.path, "--json").out)["primed_bzip2"] is None  # too short
+    Path("short.txt").write_text(text[:900])
+    short = json.loads(cli("eval", text_run.path, "--data=short.txt", "--json").out)
+    assert short["primed_bzip2"] is None
+
+
+@pytest.mark.parametrize("kind", ["text_run", "records_run"])
+def test_eval_is_the_same_however_little_it_takes_at_once(kind, request, cli, monkeypatch):
+    Path("a.txt").write_text(prose(100, seed=5))
+    command = ("eval", request.getfixturevalue(kind).path, "--data=a.txt", "--json")
+    whole = json.loads(cli(*command).out)
+    monkeypatch.setattr(scoring, "RECORDS_AT_ONCE", 7)
+    monkeypatch.setattr(scoring, "TOKENS_AT_ONCE", 5)
+    monkeypatch.setattr(Tokenizer, "decode", recording(Tokenizer.decode, sizes := []))
+    parts = json.loads(cli(*command).out)
+    assert parts["loss"] == pytest.approx(whole["loss"], rel=1e-5)
+    assert (parts["bzip2"], parts["primed_bzip2"]) == (whole["bzip2"], whole["primed_bzip2"])
+    assert max(sizes) < 50
 
 
 def test_eval_reads_every_format_alike(records_run, music_run, cli):

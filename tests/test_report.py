@@ -1,22 +1,29 @@
 import html
 import json
 import os
+import random
 import re
+import shlex
 import shutil
 import subprocess
+import tracemalloc
 from pathlib import Path
 
 import pytest
-from helpers import TINY, contents, corpus_of, documents, prose
+from helpers import TINY, contents, corpus_of, documents, prose, same_bits
 
 import tinygen
 from tinygen.analysis import plots
+from tinygen.analysis.history import History
 from tinygen.analysis.report import surprises
-from tinygen.analysis.verdict import Standing, judge
-from tinygen.runs.metrics import StepMetrics
+from tinygen.analysis.verdict import Commands, Standing, judge
+from tinygen.runs.metrics import MetricsLog, StepMetrics, is_overfitting
+from tinygen.runs.run import Run
+from tinygen.training import trainer
 
 pytestmark = pytest.mark.slow
 
+FALLING = (4, 3, 2.5, 2.2)
 HOSTILE = (
     '</div><script>alert(1)</script><img src=x onerror="alert(2)"> $x$ {{ 7 * 7 }} 聪明🙂\x1b[31m'
 )
@@ -44,37 +51,130 @@ def rows_with(*losses):
 @pytest.mark.parametrize(
     ("losses", "standing", "headline", "advice"),
     [
-        ((4, 3, 2.5, 2.2), {}, "Still improving", "--set train.steps=200"),
-        ((4, 3, 2.5), {}, "Still improving", "Let it finish"),
-        ((4, 3, 2.5, 2.2), {"epochs": 60}, "Still improving", "more text"),
-        ((4, 3, 3, 2.999), {}, "Levelling off", "More steps would add little"),
+        (FALLING, {}, "Good, and still improving", "resume run --set train.steps=300"),
+        (FALLING, {"epochs": 0.1}, "Good, and still improving", "train.steps=1000"),
+        (FALLING, {"bzip2_loss": 2}, "Worse than bzip2", "10% above"),
+        (FALLING, {"bzip2_loss": 2.25}, "No better than bzip2", "resume run"),
+        (FALLING, {"bzip2_loss": 2.5}, "Good, and still improving", "12% below"),
+        (FALLING, {"bzip2_loss": 2.5, "held_out_tokens": 50}, "No better than bzip2", "noise"),
+        (FALLING, {"bzip2_loss": None, "held_out_tokens": 50}, "Too little text to judge", "50"),
+        (FALLING, {"epochs": 60}, "Good, and limited by its text", "More text"),
+        (FALLING, {"epochs": 60, "is_english": True}, "Good, and limited by its text", "hf:"),
+        (FALLING, {"epochs": 60, "bzip2_loss": 2}, "Worse than bzip2", "More text"),
+        (FALLING, {"is_fine_tuned": True, "is_english": True}, "Good, and limited", "More text"),
+        ((4, 3, 3, 2.999), {}, "Good, and levelling off", "train.minutes=10"),
+        ((4, 3, 3, 2.999), {"epochs": 8}, "Good, and levelling off", "More text"),
         ((4, 3, 3.2, 3.5), {}, "Overfitting", "lowest at step 50"),
-        ((4, 3, 3.2, 3.5), {"epochs": 0.5}, "Getting worse", "train.lr"),
+        ((4, 3, 3.05, 3.1), {"held_out_tokens": 200}, "Good, and levelling off", ""),
+        ((4, 3, 3.2, 3.5), {"epochs": 0.5}, "Getting worse", "gently"),
         ((4, 3, 3.2, 3.3, 3.5), {"steps": 200}, "Overfitting", "More text"),
-        ((4, 3, 3.2), {}, "Levelling off", "Let it finish"),
-        ((4, 3, 3.5, 3.6, 3.6), {"steps": 200, "schedule_start": 75}, "Levelling off", "finish"),
-        ((4, 3, 3.5, 3.3, 3.2), {"steps": 200, "schedule_start": 50}, "Still improving", "finish"),
-        ((4, 3, 2.5, 2.2), {"pretrained_score": 2}, "Worse than before fine-tuning", "10.0% above"),
-        ((4,), {"pretrained_score": 5}, "Still improving", "from step 0"),
-        ((4,), {}, "Too early to say", "resume"),
-        ((4,), {"scores": None}, "Unmeasured", "data.val_source"),
+        ((4, 3, 3.2), {}, "Too early to say", "Let it finish"),
+        ((4, 3, 3.5, 3.6, 3.6), {"steps": 200, "schedule_start": 75}, "Too early", "finish"),
+        ((4,), {"bzip2_loss": 2}, "Too early to say", "100% above"),
+        (FALLING, {"pretrained_score": 2}, "Worse than before fine-tuning", "10.0% above"),
+        (FALLING, {"pretrained_score": 2.21}, "No better than before fine-tuning", "resume"),
+        ((4,), {"scores": {}, "held_out_tokens": 0}, "Unmeasured", "data.val_source"),
         ((4, 3), {"copied_share": 0.9}, "Memorising", "--novel"),
-        ((4, 3), {"copied_share": 0.9, "natural_share": 0.8}, "Still improving", ""),
+        (FALLING, {"copied_share": 0.9, "natural_share": 0.8}, "Good, and still improving", ""),
         ((4, 3), {"failed_check": "layer 1 sees"}, "Do not trust these scores", "layer 1 sees"),
     ],
 )
 def test_verdicts(losses, standing, headline, advice):
     scores = {row.step: row.val_loss for row in rows_with(*losses)}
-    verdict = judge(Standing("run", max(scores), 100, 3, scores)._replace(**standing))
-    assert verdict.headline == headline
+    usual = Standing(Commands("run", "train", "gently"), max(scores), 100, 3, scores, 10_000, 4)
+    verdict = judge(usual._replace(**standing))
+    assert verdict.headline.startswith(headline)
     assert advice in " ".join([verdict.reason, verdict.advice, verdict.command])
 
 
+@pytest.mark.parametrize(("tokens", "jitter"), [(50, 0.1), (500, 0.03), (100_000, 0.015)])
+def test_noise_is_not_overfitting_and_a_rise_is(tokens, jitter):
+    def alarms(slope):
+        draw, fired = random.Random(0), 0
+        for _ in range(20):
+            losses = [(n, 3 + slope * abs(n - 30) + draw.gauss(0, jitter)) for n in range(1, 101)]
+            fired += any(is_overfitting(dict(losses[:n]), tokens, False) for n in range(20, 101))
+        return fired
+
+    assert (alarms(slope=0), alarms(slope=0.02)) == (0, 20)
+
+
+def suggested(cli, *run):
+    [verdict] = json.loads(cli("report", *run, "--json").out)["verdicts"]
+    return verdict["headline"], shlex.split(verdict["command"])[1:]
+
+
+def test_a_poor_model_loses_to_bzip2_and_its_next_step_helps(config, cli):
+    run = tinygen.train(config, {"train.steps": 8}, out="my run")
+    before = run.val_bits_per_byte
+    headline, command = suggested(cli, "my run")
+    assert headline == "Worse than bzip2"
+    cli(*command)
+    assert run.val_bits_per_byte < 0.7 * before
+
+
+def test_the_fine_tuning_that_is_suggested_reads_the_same_corpus(text_run, cli):
+    Path("my file.csv").write_text("id,a line\n" + "".join(f"1,{prose(1, n)}" for n in range(60)))
+    run = tinygen.train("my file.csv", TINY | {"data.field": "a line", "train.steps": 200})
+    _, command = suggested(cli)
+    assert "model.pretrained=hf:distilbert/distilgpt2" in command
+    cli(*command[:-4], f"--set=model.pretrained={text_run.path}", "--set=train.steps=2", "--out=b")
+    assert Run(Path("b")).corpus.summary.fingerprint == run.corpus.summary.fingerprint
+
+
+def test_the_page_names_no_folder_outside_and_no_secret(folder, config, cli, monkeypatch):
+    Path("held-out.txt").write_text(prose(100, seed=1))
+    run = tinygen.train(config, {"data.val_source": "held-out.txt"})
+    address = "https://alice:hunter2@example.org/book.txt?token=sesame"
+    info = json.loads((run.path / "run.json").read_text())
+    info["settings"]["data.source"] = [address, str(folder / "a")]
+    (run.path / "run.json").write_text(json.dumps(info))
+    (folder / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    for diverged in (False, True):  # one suggests resuming the run, and one a new run of its corpus
+        if diverged:
+            run.record_divergence(5)
+        printed = cli("report", run.path).out
+        page = re.sub('base64,[^"]*', "", Path("report.html").read_text("utf-8"))
+        assert str(folder) in printed
+        assert folder.name not in page
+        assert not re.search("alice|hunter2|sesame", page + printed)
+        assert "https://example.org/book.txt, …/a" in page
+
+
+def test_the_probe_fills_in_the_curve_and_changes_nothing_else(config, monkeypatch):
+    settings = {"train.steps": 300, "train.eval_every": 150}
+    probed = tinygen.train(config, settings)
+    monkeypatch.setattr(trainer, "PROBE_SHARE", 0)
+    plain = tinygen.train(config, settings)
+    assert same_bits(probed.latest, plain.latest)
+    assert probed.metrics.val_losses() == plain.metrics.val_losses()
+    assert [*History(plain.metrics).held_out_curve()] == [150, 300]
+    truth = tinygen.train(config, settings | {"train.eval_every": 30}).metrics.val_losses()
+    assert len(truth) == 10
+    assert History(probed.metrics).held_out_curve() == pytest.approx(truth, rel=0.1)
+
+
+def test_a_long_history_takes_little_memory():
+    log, steps = MetricsLog(Path("metrics.jsonl")), 50_000
+    row = StepMetrics(step=7, loss=1, lr=1, tokens=1, seconds=1)
+    log.path.write_text(row.line() * steps)
+    tracemalloc.start()
+    log.replace_with(log, last_step=7)
+    history = History(log)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert history.tokens.sum() == steps
+    assert peak < 80 * steps
+
+
 def test_a_run_that_diverged_is_said_to_have_until_it_resumes(config, cli):
-    cli("train", config, "--set=train.muon_lr=1000", code=1)
-    assert "Diverged" in cli("report").out
-    tinygen.resume(None, {"train.muon_lr": 0.02})
-    assert "Diverged" not in cli("report").out
+    cli("train", config, "--set=train.muon_lr=1000", "--out=run", code=1)
+    headline, command = suggested(cli, "run")
+    assert headline == "Diverged"
+    cli(*command)
+    tinygen.resume("run", {"train.muon_lr": 0.02})
+    assert "Diverged" not in cli("report", "run").out
 
 
 def test_a_fine_tuning_that_did_harm_is_said_to_have(text_run, config, cli):
@@ -84,7 +184,7 @@ def test_a_fine_tuning_that_did_harm_is_said_to_have(text_run, config, cli):
 
 
 def test_the_best_step_is_marked():
-    [axes] = plots.loss_curves([plots.History(rows_with(4, 3, 3.5), "red")]).axes
+    [axes] = plots.loss_curves([History(rows_with(4, 3, 3.5))]).axes
     [star] = [line for line in axes.lines if line.get_marker() == "*"]
     assert star.get_xydata().tolist() == [[50, 3]]
 

@@ -1,13 +1,15 @@
 import csv
 import json
+import os
 import re
+import subprocess
 from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from helpers import INPUTS, TINY, in_new_process, prose, random_decoder
+from helpers import COMMAND, INPUTS, TINY, in_new_process, prose, random_decoder
 
 import tinygen
 from tinygen.config.schema import Sampling
@@ -210,10 +212,13 @@ def test_a_format_that_cannot_be_written_is_refused_before_the_model_is_sought(c
     assert not (folder / name).exists()
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(os.name == "nt", reason="only a POSIX shell closes a stream")
 @pytest.mark.parametrize("flag", ["--interactive", "--prompt-file=-"])
-def test_closed_standard_input(cli, text_run, monkeypatch, flag):
-    monkeypatch.setattr("sys.stdin", None)
-    assert "Standard input is closed" in cli("sample", text_run.path, flag, code=2).err
+def test_closed_standard_input_is_empty(text_run, flag):
+    command = ["sh", "-c", '"$@" <&-', "sh", *COMMAND, "sample", text_run.path, flag]
+    done = subprocess.run(command, capture_output=True, timeout=300)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.slow

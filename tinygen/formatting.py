@@ -68,11 +68,11 @@ def path(location: Path) -> str:
 
 def argument(location: Path) -> str:
     """A path as it would be typed in a command."""
-    return (
-        subprocess.list2cmdline([path(location)])
-        if os.name == "nt"
-        else shlex.quote(path(location))
-    )
+    return quoted(path(location))
+
+
+def quoted(word: str) -> str:
+    return subprocess.list2cmdline([word]) if os.name == "nt" else shlex.quote(word)
 
 
 def lookalike(missing: Path, would_do: Callable[[Path], bool]) -> Path | None:

@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from statistics import fmean
-from typing import Any, NamedTuple
+from itertools import cycle
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -21,8 +21,8 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from numpy.typing import NDArray
 
 from tinygen.analysis.attention import Attention
-from tinygen.runs.checkpoint import Manifest
-from tinygen.runs.metrics import StepMetrics, best_step
+from tinygen.analysis.history import History
+from tinygen.runs.metrics import best_step
 from tinygen.training.auto import WHOLE_SEQUENCES_EVERY
 
 log = logging.getLogger(__name__)
@@ -40,28 +40,22 @@ MAX_LABEL_CHARS = 14
 DEFAULT_FAMILY = "DejaVu Sans"  # comes with matplotlib
 
 
-class History(NamedTuple):
-    """The page has the legend, where any script can be shown."""
-
-    rows: list[StepMetrics]
-    colour: str
-    before: Manifest | None = None  # a pretrained model's scores, at step 0
-
-
 def loss_curves(histories: Sequence[History]) -> Figure:
-    """In nats per token, and beside that in bits per byte, which compares across tokenizers."""
-    has_bits = any(row.val_bits_per_byte for each in histories for row in each.rows)
+    """In nats per token, and beside that in bits per byte, which compares across tokenizers.
+
+    The page has the legend, where any script can be shown.
+    """
+    has_bits = any(history.bits_per_nat for history in histories)
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     nats, *bits = figure.subplots(1, 1 + has_bits, squeeze=False)[0]
     settled = [0.1]
-    for rows, colour, before in histories:
-        scored: list[StepMetrics | Manifest] = [before, *rows] if before else [*rows]
-        steps, losses = _averaged(rows, [row.loss for row in rows])
+    for history, colour in zip(histories, cycle(COLOURS)):
+        steps, losses = _averaged(history, history.losses)
         nats.plot(steps, losses, color=colour, alpha=0.45, linewidth=1.2)
-        held_out = _plot_held_out(nats, {row.step: row.val_loss for row in scored}, colour)
+        held_out = _plot_held_out(nats, history, 1, colour)
         settled += [*losses[int(WARM_UP_SHARE * len(losses)) :], *held_out]
-        for axes in bits:
-            _plot_held_out(axes, {row.step: row.val_bits_per_byte for row in scored}, colour)
+        if history.bits_per_nat:
+            _plot_held_out(bits[0], history, history.bits_per_nat, colour)
     nats.set_ylim(top=1.06 * max(settled))
     _dress(nats, "Loss, in nats per token")
     for axes in bits:
@@ -72,32 +66,38 @@ def loss_curves(histories: Sequence[History]) -> Figure:
 def speed_curves(histories: Sequence[History]) -> Figure:
     figure = Figure(figsize=(10, 2.2), layout="constrained")
     axes = figure.subplots()
-    for rows, colour, _ in histories:
-        steps, tokens = _averaged(rows, [row.tokens for row in rows])
-        _, seconds = _averaged(rows, [max(row.seconds, 1e-6) for row in rows])
-        axes.plot(steps, np.divide(tokens, seconds), color=colour, linewidth=1.2)
+    for history, colour in zip(histories, cycle(COLOURS)):
+        steps, tokens = _averaged(history, history.tokens)
+        _, seconds = _averaged(history, history.seconds)
+        axes.plot(steps, tokens / seconds.clip(1e-6), color=colour, linewidth=1.2)
     axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     _dress(axes, "Tokens per second")
     return figure
 
 
-def _plot_held_out(axes: Axes, by_step: dict[int, float | None], colour: str) -> list[float]:
-    scores = {step: score for step, score in by_step.items() if score is not None}
-    if scores:
-        best = best_step(scores)
-        axes.plot([*scores], [*scores.values()], "o-", color=colour, markersize=3.5)
-        axes.plot(best, scores[best], "*", color=colour, markersize=16, markeredgecolor="white")
-    return [*scores.values()]
+def _plot_held_out(axes: Axes, history: History, scale: float, colour: str) -> list[float]:
+    """Returns the losses drawn."""
+    if not (scores := history.val_losses):
+        return []
+    curve, best = history.held_out_curve(), best_step(scores)
+    steps = [*curve][:: -(len(curve) // POINTS + 1)][::-1]  # thinned from the end, to keep that
+    losses = [scale * curve[step] for step in steps]
+    scored = [place for place, step in enumerate(steps) if step in scores]
+    axes.plot(steps, losses, "o-", color=colour, markersize=4.5, markevery=scored)
+    axes.plot(best, scale * scores[best], "*", color=colour, markersize=16, markeredgecolor="white")
+    if history.bzip2_loss:
+        axes.axhline(scale * history.bzip2_loss, color=colour, linestyle="--", linewidth=0.9)
+    return [*losses, scale * (history.bzip2_loss or 0)]
 
 
-def _averaged(rows: list[StepMetrics], values: Sequence[float]) -> tuple[list[float], list[float]]:
-    rounds = (
-        len(rows) // (WHOLE_SEQUENCES_EVERY * POINTS) + 1
-    )  # each with its short and whole sequences
-    size = 1 if len(rows) <= POINTS else WHOLE_SEQUENCES_EVERY * rounds
-    groups = [slice(first, first + size) for first in range(0, len(rows), size)]
-    return [rows[group][-1].step for group in groups], [fmean(values[group]) for group in groups]
+def _averaged(history: History, column: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The last step of each group of steps, and the column's mean over the group."""
+    rounds = len(column) // (WHOLE_SEQUENCES_EVERY * POINTS) + 1  # of short and whole sequences
+    size = 1 if len(column) <= POINTS else WHOLE_SEQUENCES_EVERY * rounds
+    firsts = np.arange(0, len(column), size)
+    counts = np.diff(firsts, append=len(column))
+    return history.steps[firsts + counts - 1], np.add.reduceat(column, firsts) / counts
 
 
 def _dress(axes: Axes, title: str) -> None:

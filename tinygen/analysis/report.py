@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle
@@ -16,22 +17,24 @@ from torch.nn import functional as F
 from tinygen import formatting
 from tinygen.analysis import plots
 from tinygen.analysis.attention import Attention, attention_to
+from tinygen.analysis.commands import HIDDEN, commands_for, for_page, for_terminal, named_settings
 from tinygen.analysis.copying import Copied, CopyFinder, describe_copying, total_share
+from tinygen.analysis.history import History
 from tinygen.analysis.verdict import Standing, Verdict, judge
 from tinygen.config.load import settings_of
 from tinygen.config.schema import Device, Sampling
 from tinygen.data.batches import scoring_batches
+from tinygen.data.corpus import Corpus
 from tinygen.data.kinds import MUSIC, RECORDS
 from tinygen.data.tokenizer import TextStream, Tokenizer
 from tinygen.data.tokens import Tokens
 from tinygen.hf.folder import DEFAULT_MAX_TOKENS
 from tinygen.inference.check import Finding, check
-from tinygen.inference.scoring import Compressed, compress, compress_primed, tensors_of
+from tinygen.inference.scoring import BLOCK_BYTES, Compressed, compress, compress_primed, tensors_of
 from tinygen.inference.text_model import Sample, TextModel
 from tinygen.model.devices import precisions_to_check
 from tinygen.music.events import to_notes
 from tinygen.music.piano_roll import piano_roll
-from tinygen.runs.metrics import StepMetrics
 from tinygen.runs.run import Run
 
 RECORD_END = "⏎\n"
@@ -40,6 +43,9 @@ SURPRISE_TOKENS = 500
 ATTENTION_TOKENS = 20
 TEXT_SAMPLES, RECORD_SAMPLES = 8, 64
 MUSIC_TOKENS = 1000
+# About a sixth of the words of English prose are among these, and far fewer of anything else.
+COMMON_ENGLISH = {"the", "and", "of", "to", "that", "is", "was", "it", "you", "with", "he", "she"}
+MIN_ENGLISH_SHARE = 0.08
 
 
 class Surprise(NamedTuple):
@@ -58,30 +64,41 @@ class Inside:
     natural_share: float  # of the held-out text that is in the training text too
     surprises: list[Surprise]
     attention: Attention
-    bzip2: Compressed | None
 
 
 @dataclass(frozen=True)
 class Inspection:
     run: Run
-    rows: list[StepMetrics]
-    epochs: float
-    verdict: Verdict
+    history: History
+    bzip2: Compressed | None
+    standing: Standing
     inside: Inside | None  # None before the first checkpoint
+
+    @property
+    def verdict(self) -> Verdict:
+        return judge(self.standing)
+
+    @property
+    def public_verdict(self) -> Verdict:
+        """For the page, which names no folder outside the working one."""
+        return judge(self.standing._replace(commands=commands_for(self.run, for_page)))
 
 
 def inspect(run: Run, device: Device) -> Inspection:
     """Everything that a report says of one run. It only reads, so training may go on meanwhile."""
-    corpus, rows = run.intact_corpus(), [*run.metrics]
-    epochs = sum(row.tokens for row in rows) / len(corpus.train.ids)
-    before, latest = run.pretrained_scores, next((c.manifest for c in run.checkpoints()), None)
-    scores = {row.step: row.val_loss for row in rows if row.val_loss is not None}
+    corpus, before = run.intact_corpus(), run.pretrained_scores
+    bzip2, latest = _baseline(corpus), next((c.manifest for c in run.checkpoints()), None)
+    history = History(run.metrics, before, bzip2.loss if bzip2 else None)
     standing = Standing(
-        formatting.argument(run.path),
-        step=rows[-1].step if rows else 0,
+        commands_for(run, for_terminal),
+        step=history.step,
         steps=run.config.train.steps,
-        epochs=epochs,
-        scores=scores if corpus.val else None,
+        epochs=float(history.tokens.sum()) / len(corpus.train.ids),
+        scores={step: loss for step, loss in history.val_losses.items() if step},
+        held_out_tokens=corpus.val.scored_tokens if corpus.val else 0,
+        bzip2_loss=history.bzip2_loss,
+        is_english=_is_english(corpus),
+        is_fine_tuned=bool(run.config.model.pretrained),
         schedule_start=latest.next_schedule_start if latest else 0,
         pretrained_score=before.val_loss if before else None,
         diverged_at=run.info.diverged_at,
@@ -94,7 +111,20 @@ def inspect(run: Run, device: Device) -> Inspection:
             natural_share=inside.natural_share,
             failed_check=failed,
         )
-    return Inspection(run, rows, epochs, judge(standing), inside)
+    return Inspection(run, history, bzip2, standing, inside)
+
+
+def _baseline(corpus: Corpus) -> Compressed | None:
+    """A fair one has read the training text too, unless the held-out text fills its block."""
+    if corpus.val and corpus.val.text_bytes >= BLOCK_BYTES / 2:
+        return compress(corpus.val, corpus.tokenizer)
+    return compress_primed(corpus.val, corpus) if corpus.val else None
+
+
+def _is_english(corpus: Corpus) -> bool:
+    middle = corpus.train.ids[len(corpus.train.ids) // 2 :][:HELD_OUT_TOKENS]
+    words = re.findall(r"\w+", corpus.tokenizer.decode(middle.tolist()).lower())
+    return sum(word in COMMON_ENGLISH for word in words) > MIN_ENGLISH_SHARE * len(words)
 
 
 def _look_inside(run: Run, device: Device) -> Inside:
@@ -116,7 +146,6 @@ def _look_inside(run: Run, device: Device) -> Inside:
         total_share(finder.find(_as_samples(text, tokenizer))) if corpus.val else 0,
         surprises(model, corpus.val, SURPRISE_TOKENS) if corpus.val else [],
         attention_to(model, opening[:length].tolist() or [tokenizer.separator]),
-        compress_primed(text, corpus) or compress(text, tokenizer) if corpus.val else None,
     )
 
 
@@ -160,13 +189,11 @@ def report_page(inspections: Sequence[Inspection]) -> str:
     )
     environment.filters |= {"address": _address, "setting": formatting.setting}
     colours = [colour for _, colour in zip(inspections, cycle(plots.COLOURS))]
-    histories = [
-        plots.History(each.rows, colour, each.run.pretrained_scores)
-        for each, colour in zip(inspections, colours, strict=True)
-    ]
+    histories = [each.history for each in inspections]
     settings = [settings_of(each.run.config) for each in inspections]
+    shown = [named_settings(each, for_page) for each in settings]
     return environment.get_template("report.html").render(
-        runs=[*zip(inspections, colours, settings, strict=True)],
+        runs=[*zip(inspections, colours, shown, strict=True)],
         differing=[key for key in settings[0] if any(s[key] != settings[0][key] for s in settings)],
         same_held_out=len({_held_out_identity(each) for each in inspections}) == 1,
         loss_curves=plots.loss_curves(histories),
@@ -175,6 +202,7 @@ def report_page(inspections: Sequence[Inspection]) -> str:
         piano_roll=lambda events: piano_roll(to_notes(events).notes),
         describe_copying=describe_copying,
         formatting=formatting,
+        hidden=HIDDEN,
     )
 
 

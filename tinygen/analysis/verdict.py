@@ -1,12 +1,18 @@
-"""How a run is going, in plain words, and what to try next."""
+"""How a run is going, in plain words, and the next step that would help most."""
 
 from typing import NamedTuple
 
-from tinygen.runs.metrics import NOISE, best_step, is_overfitting
+from tinygen import formatting
+from tinygen.runs.metrics import HARMLESS_EPOCHS, NOISE, best_step, is_overfitting, noise
 
-MANY_EPOCHS = 20
+MANY_EPOCHS = 16  # past these, reading the corpus again adds little
+MANY_FINE_TUNING_EPOCHS = 2.5
+MAX_EXTENSION = 10  # times the steps so far
 MEMORISED_SHARE = 0.4  # over and above what held-out text shares with the training text
-MORE_TEXT = "More text would help most. Failing that, train afresh with a smaller model.width."
+BZIP2_NOISE = 0.03  # its size after the training text jumps about by this much
+FINE_TUNING_FLAGS = "--set model.pretrained=hf:distilbert/distilgpt2 --set train.minutes=5"
+
+NextStep = tuple[str, str]  # the advice, and its command if it has one
 
 
 class Verdict(NamedTuple):
@@ -17,12 +23,24 @@ class Verdict(NamedTuple):
     command: str = ""
 
 
+class Commands(NamedTuple):
+    """Parts of commands, as they are typed."""
+
+    run: str  # its path
+    train: str  # starts a new run on the same corpus, with the default settings
+    train_gently: str  # starts this run again, with lower learning rates
+
+
 class Standing(NamedTuple):
-    argument: str  # the run's path, as typed in a command
+    commands: Commands
     step: int
     steps: int
     epochs: float
-    scores: dict[int, float] | None  # held-out loss by step; None if nothing is held out
+    scores: dict[int, float]  # held-out loss by step
+    held_out_tokens: int
+    bzip2_loss: float | None = None  # None if too little is held out to measure it
+    is_english: bool = False
+    is_fine_tuned: bool = False
     schedule_start: int = 0
     pretrained_score: float | None = None
     diverged_at: int | None = None
@@ -38,11 +56,24 @@ class Standing(NamedTuple):
     def comparable(self) -> dict[int, float]:
         """A new schedule sets the loss back at first, so until it ends, it stands alone."""
         since = 0 if self.finished else self.schedule_start
-        return {step: score for step, score in (self.scores or {}).items() if step > since}
+        return {step: score for step, score in self.scores.items() if step > since}
+
+    @property
+    def enough_epochs(self) -> float:
+        return MANY_FINE_TUNING_EPOCHS if self.is_fine_tuned else MANY_EPOCHS
+
+    @property
+    def best(self) -> float:
+        return min(self.scores.values())
+
+    @property
+    def noise(self) -> float:
+        return noise(self.best, self.held_out_tokens)
 
 
 def judge(run: Standing) -> Verdict:
-    return _broken(run) or _harmed(run) or _overfitting(run) or _memorising(run) or _progress(run)
+    fault = _broken(run) or _harmed(run) or _overfitting(run) or _memorising(run)
+    return fault or _unmeasured(run) or _unfinished(run) or _finished(run)
 
 
 def _broken(run: Standing) -> Verdict | None:
@@ -53,77 +84,129 @@ def _broken(run: Standing) -> Verdict | None:
             f"The model failed a check: {run.failed_check}.",
             "That is a fault in tinygen or PyTorch, not in your data. See whether it also fails "
             "on the CPU, and report it.",
-            f"tinygen check {run.argument} --device cpu",
+            f"tinygen check {run.commands.run} --device cpu",
         )
     if run.diverged_at is None:
         return None
     reason = f"Training blew up by step {run.diverged_at:,}, and stopped."
-    return Verdict("Diverged", False, reason, "Lower train.lr and train.muon_lr, and train again.")
+    return Verdict("Diverged", False, reason, *_train_gently(run))
 
 
 def _harmed(run: Standing) -> Verdict | None:
     if not (run.scores and run.pretrained_score):
         return None
-    excess = min(run.scores.values()) / run.pretrained_score - 1
-    if excess < (0 if run.finished else NOISE):
+    if run.best - run.pretrained_score > run.noise:
+        reason = (
+            f"At best, the held-out loss is {run.best / run.pretrained_score - 1:.1%} above the "
+            "pretrained model's, so that is the one that samples."
+        )
+        return Verdict("Worse than before fine-tuning", False, reason, *_train_gently(run))
+    if not run.finished or run.pretrained_score - run.best > run.noise:
         return None
-    return Verdict(
-        "Worse than before fine-tuning",
-        False,
-        f"At best, the held-out loss is {excess:.1%} above the pretrained model's.",
-        "Train again with a lower train.lr. The pretrained model is the run's step-000000.",
-    )
+    reason = "The held-out loss is within noise of the pretrained model's."
+    return Verdict("No better than before fine-tuning", False, reason, *_improve(run))
 
 
 def _overfitting(run: Standing) -> Verdict | None:
-    if not is_overfitting(scores := run.comparable, run.finished):
+    if not is_overfitting(scores := run.comparable, run.held_out_tokens, run.finished):
         return None
     best = best_step(scores)
     rise = scores[max(scores)] / scores[best] - 1
     reason = f"The held-out loss was lowest at step {best:,}, and has risen {rise:.0%} since."
     if run.epochs > 1:
-        advice = f"The best checkpoint is kept, and is the one that samples. {MORE_TEXT}"
-        return Verdict("Overfitting", False, reason, advice)
-    advice = (
-        "No text has been seen twice, so suspect the learning rate. If it lasts, lower train.lr."
-    )
-    return Verdict("Getting worse", False, reason, advice)
+        reason += f" The best checkpoint is kept, and is the one that samples.{_against_bzip2(run)}"
+        return Verdict("Overfitting", False, reason, *_more_text(run))
+    reason += " No text has been seen twice, so suspect the learning rate."
+    return Verdict("Getting worse", False, reason, *_train_gently(run))
 
 
 def _memorising(run: Standing) -> Verdict | None:
     if run.copied_share - run.natural_share <= MEMORISED_SHARE:
         return None
     reason = f"{run.copied_share:.0%} of what it writes is verbatim from its training text."
-    command = f"tinygen sample {run.argument} --novel"
-    return Verdict("Memorising", False, reason, f"{MORE_TEXT} To filter out copies:", command)
+    advice = "More text would help most. Meanwhile, to leave out the copies:"
+    return Verdict(
+        "Memorising", False, reason, advice, f"tinygen sample {run.commands.run} --novel"
+    )
 
 
-def _progress(run: Standing) -> Verdict:
-    if run.scores is None:
-        reason = "Nothing was held out, so learning cannot be told from memorising."
-        return Verdict("Unmeasured", False, reason, "Give it more text, or data.val_source.")
-    scores = run.comparable
-    if run.pretrained_score and (run.finished or not run.schedule_start):
-        scores = {0: run.pretrained_score} | scores
-    if len(scores) < 2:
-        reason = "A trend takes two held-out scores. train.eval_every sets how often they come."
-        return Verdict("Too early to say", True, reason, *_next_step(run, is_improving=True))
-
-    last = max(scores)
-    earlier = max((step for step in scores if step <= 0.8 * last), default=min(scores))
-    fall = 1 - scores[last] / scores[earlier]
-    change = f"{'fell' if fall > 0 else 'rose'} {abs(fall):.1%}"
-    reason = f"The held-out loss {change} from step {earlier:,} to step {last:,}."
-    headline = "Still improving" if fall > NOISE else "Levelling off"
-    return Verdict(headline, True, reason, *_next_step(run, is_improving=fall > NOISE))
+def _unmeasured(run: Standing) -> Verdict | None:
+    if run.held_out_tokens:
+        return None
+    reason = "Nothing was held out, so learning cannot be told from memorising."
+    advice = "Train on more text with data.val_fraction above 0, or give data.val_source."
+    return Verdict("Unmeasured", False, reason, advice)
 
 
-def _next_step(run: Standing, is_improving: bool) -> tuple[str, str]:
-    resume = f"tinygen resume {run.argument}"
-    if not run.finished:
-        return "Let it finish. If it is paused:", resume
-    if run.epochs > MANY_EPOCHS:
-        return f"It has read its corpus {run.epochs:,.0f} times, so more text would help most.", ""
-    if is_improving:
-        return "Train for longer:", f"{resume} --set train.steps={2 * run.steps}"
-    return "More steps would add little. Try more text, or a larger model.", ""
+def _unfinished(run: Standing) -> Verdict | None:
+    if run.finished and run.scores:
+        return None
+    reason = f"It is at step {run.step:,} of {run.steps:,}, and the last steps gain the most."
+    reason += _against_bzip2(run, "So far, its")
+    resume = f"tinygen resume {run.commands.run}"
+    return Verdict("Too early to say", True, reason, "Let it finish. If it is paused:", resume)
+
+
+def _finished(run: Standing) -> Verdict:
+    if run.bzip2_loss is None:
+        tokens = formatting.count(run.held_out_tokens, "token")
+        reason = f"A score on {tokens} of held-out text is mostly chance."
+        return Verdict("Too little text to judge", False, reason, *_more_text(run))
+
+    reason = _against_bzip2(run).lstrip()
+    if (lead := _lead(run, run.bzip2_loss)) <= 0:
+        headline = "Worse than bzip2" if lead else "No better than bzip2"
+        return Verdict(headline, False, reason, *_improve(run))
+    if run.epochs >= run.enough_epochs:
+        reason += f" It has read its corpus {run.epochs:,.0f} times."
+        return Verdict("Good, and limited by its text", True, reason, *_improve(run))
+    if _has_levelled_off(run):
+        reason += " The loss has stopped falling."
+        return Verdict("Good, and levelling off", True, reason, *_improve(run))
+    return Verdict("Good, and still improving", True, reason, *_improve(run))
+
+
+def _lead(run: Standing, bzip2_loss: float) -> float:
+    """By what share the model beats bzip2: negative if it loses, and zero if that may be chance."""
+    is_clear = abs(bzip2_loss - run.best) > run.noise + BZIP2_NOISE * bzip2_loss
+    return 1 - run.best / bzip2_loss if is_clear else 0.0
+
+
+def _against_bzip2(run: Standing, whose: str = "Its") -> str:
+    """A sentence to append, if there is anything to compare."""
+    if not (run.scores and run.bzip2_loss):
+        return ""
+    lead = _lead(run, run.bzip2_loss)
+    gap = f"{abs(lead):.0%} {'below' if lead > 0 else 'above'}" if lead else "within noise of"
+    return f" {whose} best held-out loss is {gap} that of bzip2, an ordinary compressor."
+
+
+def _has_levelled_off(run: Standing) -> bool:
+    """Over the last fifth of the steps, or as little more as the scores allow."""
+    earlier = [score for step, score in run.scores.items() if step <= 0.8 * run.step]
+    return bool(earlier) and min(earlier) - run.best <= NOISE * run.best
+
+
+def _improve(run: Standing) -> NextStep:
+    """A finished run is short of text, of size or of steps."""
+    if run.epochs >= run.enough_epochs:
+        return _more_text(run)
+    if run.is_fine_tuned or not _has_levelled_off(run):
+        times = min(max(2, round(run.enough_epochs / 2 / run.epochs)), MAX_EXTENSION)
+        command = f"tinygen resume {run.commands.run} --set train.steps={times * run.steps}"
+        return "More steps would help most:", command
+    if run.epochs > HARMLESS_EPOCHS:
+        return _more_text(run)
+    advice = "More steps would add little, so train a model that is sized for a longer run:"
+    return advice, f"{run.commands.train} --set train.minutes=10"
+
+
+def _more_text(run: Standing) -> NextStep:
+    if run.is_fine_tuned or not run.is_english:
+        return "More text would help most.", ""
+    advice = "Short of more text, it would help most to fine-tune a model that knows English:"
+    return advice, f"{run.commands.train} {FINE_TUNING_FLAGS}"
+
+
+def _train_gently(run: Standing) -> NextStep:
+    return "Train again with lower learning rates:", run.commands.train_gently

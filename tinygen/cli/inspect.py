@@ -91,7 +91,9 @@ def report(
         console.write_json({"out": str(out), "verdicts": verdicts})
         return
     for each in inspections:
-        console.write(f"{each.run.path.name}: {each.verdict.headline}.\n  {each.verdict.reason}\n")
+        headline, _, reason, advice, command = each.verdict
+        lines = [f"{each.run.path.name}: {headline}.", reason, f"{advice} {command}".strip()]
+        console.write("\n  ".join(lines) + "\n")
     console.write(f"Wrote {out}\n")
 
 

@@ -93,8 +93,6 @@ def sample(
     sampling = load_sampling({k: v for k, v in flags.items() if v is not None}, as_flags=True)
     if interactive and (out or prompt_file == "-"):
         raise UsageError("--interactive uses the terminal, so leave out --out and --prompt-file -.")
-    if sys.stdin is None and (interactive or prompt_file == "-"):
-        raise UsageError("Standard input is closed, so no prompt can be read. Use --prompt.")
 
     from tinygen.cli.sample_output import Output, TooFewError, is_music_file, require_known_format
 

@@ -2,10 +2,12 @@
 
 import bz2
 import math
-from dataclasses import dataclass
-from itertools import islice, pairwise
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,8 +20,10 @@ from tinygen.model.decoder import Decoder
 from tinygen.model.devices import to_device
 
 TOKENS_PER_BATCH = 2048
+RECORDS_AT_ONCE = 50_000  # packing them into sequences takes memory for each
+TOKENS_AT_ONCE = 1 << 16  # and so does decoding
 BLOCK_BYTES = 899_000  # bzip2 draws on nothing outside its block
-MIN_PRIMED_BYTES = 10_000  # the difference of two large sizes is off by a couple of hundred bytes
+MIN_PRIMED_BYTES = 1000
 
 
 @dataclass(frozen=True)
@@ -48,9 +52,32 @@ def summed_loss(decoder: Decoder, batch: Batch) -> float:
 def total_nats(decoder: Decoder, tokens: Tokens, part: int = 0, parts: int = 1) -> float:
     """Over every `parts`th batch, so that several processes can share the work."""
     seq_len = decoder.spec.seq_len
-    batches = scoring_batches(tokens, seq_len, max(1, TOKENS_PER_BATCH // seq_len))
+    batches = _batches(tokens, seq_len, max(1, TOKENS_PER_BATCH // seq_len))
     mine = islice(batches, part, None, parts)
     return sum(summed_loss(decoder, batch) for batch in mine)
+
+
+def spread_batch(tokens: Tokens, seq_len: int, count: int) -> Batch:
+    """Up to `count` of the sequences that scoring takes, from all through the text."""
+    stride = max(1, len(tokens.ids) // (seq_len * count))
+    batches = scoring_batches(tokens, seq_len, batch_size=1)
+    taken = [*islice(batches, 0, stride * count, stride)]
+    segments = [batch.segments for batch in taken if batch.segments is not None]
+    return Batch(
+        np.concatenate([batch.ids for batch in taken]),
+        np.concatenate(segments) if segments else None,
+        np.concatenate([batch.loss_mask for batch in taken]),
+    )
+
+
+def _batches(tokens: Tokens, seq_len: int, batch_size: int) -> Iterator[Batch]:
+    documents = RECORDS_AT_ONCE if tokens.is_records else tokens.documents
+    for first in range(0, tokens.documents, documents):
+        bounds = tokens.bounds[first : first + documents + 1]
+        part = replace(
+            tokens, ids=tokens.ids[bounds[0] : bounds[-1] + 1], bounds=bounds - bounds[0]
+        )
+        yield from scoring_batches(part, seq_len, batch_size)
 
 
 def score_of(nats: float, tokens: Tokens, tokenizer: Tokenizer, kind: Kind) -> Score:
@@ -75,24 +102,31 @@ class Evaluation(NamedTuple):
 
 
 def compress_primed(tokens: Tokens, corpus: Corpus) -> Compressed | None:
-    """The extra size when the text follows as much of the training text as fits in a block."""
+    """The extra size when the text follows as much of the training text as fits in a block.
+
+    The difference of two sizes is off by more the larger they are, so a short text follows less.
+    """
     if not MIN_PRIMED_BYTES <= tokens.text_bytes < BLOCK_BYTES / 2:
         return None
-    room = BLOCK_BYTES - tokens.text_bytes - tokens.documents
-    known = _as_bytes(corpus.train, corpus.tokenizer, room)[-room:]
+    room = min(BLOCK_BYTES - tokens.text_bytes - tokens.documents, (tokens.text_bytes // 10) ** 2)
+    known = b"".join(_as_bytes(corpus.train, corpus.tokenizer, room))[-room:]
     return compress(tokens, corpus.tokenizer, known)
 
 
 def compress(tokens: Tokens, tokenizer: Tokenizer, known: bytes = b"") -> Compressed:
-    text = _as_bytes(tokens, tokenizer, len(tokens.ids))
-    bits = 8 * (len(bz2.compress(known + text)) - len(bz2.compress(known)))
+    compressor = bz2.BZ2Compressor()
+    parts = chain([known], _as_bytes(tokens, tokenizer, len(tokens.ids)))
+    size = sum(len(compressor.compress(part)) for part in parts) + len(compressor.flush())
+    bits = 8 * (size - len(bz2.compress(known)))
     per_byte = bits / tokens.scored_bytes if tokenizer.lossless else None
     return Compressed(bits * math.log(2) / tokens.scored_tokens, per_byte)
 
 
-def _as_bytes(tokens: Tokens, tokenizer: Tokenizer, last: int) -> bytes:
+def _as_bytes(tokens: Tokens, tokenizer: Tokenizer, last: int) -> Iterator[bytes]:
     """Of the last so many tokens, with a newline for each document's end."""
     first = max(0, len(tokens.ids) - 1 - last)
-    edges = [first, *tokens.bounds[tokens.bounds.searchsorted(first, side="right") :].tolist()]
-    documents = (tokens.ids[start + 1 : end].tolist() for start, end in pairwise(edges))
-    return "".join(f"{tokenizer.decode(ids)}\n" for ids in documents).encode()
+    ends = map(int, tokens.bounds[tokens.bounds.searchsorted(first, side="right") :])
+    for start, end in pairwise(chain([first], ends)):
+        for at in range(start + 1, end, TOKENS_AT_ONCE):
+            yield tokenizer.decode(tokens.ids[at : min(at + TOKENS_AT_ONCE, end)].tolist()).encode()
+        yield b"\n"

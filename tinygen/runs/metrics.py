@@ -14,7 +14,9 @@ ValLosses = Mapping[int, float | None]  # by step
 
 SIDE_JOB_SHARE = 0.12  # validating, in fp32, and saving add up to this much to the steps' time
 HARMLESS_EPOCHS = 4  # up to here, repeated text is about as good as new
-NOISE = 0.01  # of a held-out loss
+NOISE = 0.01  # of a held-out loss, however much text it is measured on
+TOKEN_NOISE = 1.0  # nats: about how far two equally good checkpoints differ on one token
+RECENT_SHARE = 0.2  # of the steps so far
 RISES_IN_PROGRESS = 3  # while the learning rate is high, one or two bad scores mean little
 
 
@@ -27,6 +29,7 @@ class StepMetrics(BaseModel):
     val_loss: float | None = None
     val_bits_per_byte: float | None = None
     val_unknown_rate: float | None = None
+    probe_loss: float | None = None  # on a small part of the held-out text, for the chart alone
     preview: str | None = None
 
     @property
@@ -45,11 +48,14 @@ class MetricsLog:
 
     def __iter__(self) -> Iterator[StepMetrics]:
         """The whole rows. A crash can tear the last."""
-        for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
-            try:
-                yield StepMetrics.model_validate_json(line)
-            except ValueError:
-                continue
+        if not self.path.exists():
+            return
+        with self.path.open("rb") as file:
+            for line in file:
+                try:
+                    yield StepMetrics.model_validate_json(line)
+                except ValueError:
+                    continue
 
     def val_losses(self) -> dict[int, float]:
         return {row.step: row.val_loss for row in self if row.val_loss is not None}
@@ -62,7 +68,8 @@ class MetricsLog:
                 os.fsync(file.fileno())
 
     def replace_with(self, source: "MetricsLog", last_step: int) -> None:
-        files.write_text(self.path, "".join(row.line() for row in source if row.step <= last_step))
+        with files.staged(self.path) as draft, draft.open("wb") as file:
+            file.writelines(row.line().encode() for row in source if row.step <= last_step)
 
 
 def rank_steps(losses: ValLosses) -> list[int]:
@@ -79,9 +86,20 @@ def best_step(losses: ValLosses) -> int:
     return rank_steps(losses)[0]
 
 
-def is_overfitting(losses: Mapping[int, float], finished: bool) -> bool:
-    """Whether the latest held-out losses are clearly above the best, and not on their way down."""
-    latest = [*losses.values()][-(1 if finished else RISES_IN_PROGRESS) :]
-    if not latest:
+def noise(loss: float, tokens: int) -> float:
+    """How far apart two losses on this many held-out tokens may be by chance."""
+    return NOISE * loss + 2 * TOKEN_NOISE / math.sqrt(tokens)
+
+
+def is_overfitting(losses: Mapping[int, float], tokens: int, finished: bool) -> bool:
+    """Whether the latest held-out losses are clearly above the best, and not on their way down.
+
+    Until the run has finished, a rise must also last, however often it is validated.
+    """
+    if not losses:
         return False
-    return min(latest) > (1 + NOISE) * losses[best_step(losses)] and latest[-1] >= latest[0]
+    since = (1 - RECENT_SHARE) * max(losses)
+    recent = sum(step > since for step in losses)
+    latest = [*losses.values()][-(1 if finished else max(recent, RISES_IN_PROGRESS)) :]
+    best = min(losses.values())
+    return min(latest) > best + noise(best, tokens) and latest[-1] >= latest[0]

@@ -22,7 +22,14 @@ from tinygen.data.corpus import Corpus
 from tinygen.errors import TinygenError
 from tinygen.hf.folder import ModelFolder, model_files, read_decoder
 from tinygen.inference.check import find_leak
-from tinygen.inference.scoring import score_of, summed_loss, tensors_of, total_nats
+from tinygen.inference.scoring import (
+    TOKENS_PER_BATCH,
+    score_of,
+    spread_batch,
+    summed_loss,
+    tensors_of,
+    total_nats,
+)
 from tinygen.inference.text_model import TextModel
 from tinygen.model.decoder import Decoder
 from tinygen.model.devices import autocast, place, precisions_to_check, to_device
@@ -48,6 +55,9 @@ MAX_SANE_WEIGHT = 100.0  # in a matrix; blocks can blow up while the loss merely
 STEPS_PER_READING: dict[Device, int] = {"cpu": 1, "mps": 4, "cuda": 8}
 MAX_UNSAVED_SECONDS = 120
 LEAK_TEST_TOKENS = 64
+CURVE_POINTS = 10  # if there are fewer validations, a small probe is scored this often as well
+PROBE_SHARE = 0.025  # of the tokens trained on. Scoring one takes under half as long as training.
+MIN_PROBE_TOKENS = 128
 PREVIEWS = 4
 PREVIEW_TOKENS = 32
 
@@ -86,6 +96,7 @@ class Trainer:
         self.copy_heads = CopyHeads(self.decoder, model.copy_heads)
         self.optimizer = Optimizer(self.decoder, config)
         self.loss_scale = torch.tensor(FIRST_LOSS_SCALE)
+        self.probe_every = math.ceil(train.steps / CURVE_POINTS)
         self.steps_done = saved.step if saved else 0
         start_step = saved.next_schedule_start if saved else 0
         self.schedule = Schedule(start_step, train.steps, train.warmup_steps)
@@ -130,13 +141,16 @@ class Trainer:
     def train(self, run: Run, last_step: int, callbacks: Callbacks) -> None:
         train, signal_number = self.config.train, 0
         self.saved_at, self.val_losses = time.monotonic(), run.metrics.val_losses()
+        self.has_warned = self._is_overfitting()
         with deferring_signals() as stop:
             while self.steps_done < last_step and not signal_number:
                 rows = self._take_steps(last_step)
                 if rows[0].step == 1:
                     self._require_no_leak()
                 if self.steps_done % train.eval_every == 0 or self.steps_done == train.steps:
-                    rows[-1] = self._validated(rows[-1])
+                    rows[-1] = self._probed(self._validated(rows[-1]))
+                elif self.steps_done % self.probe_every == 0:
+                    rows[-1] = self._probed(rows[-1])
 
                 signal_number = int(max(self.world.all_gather(stop.signal_number)))  # all, or none
                 is_leaving = self.steps_done == last_step or bool(signal_number)
@@ -196,7 +210,8 @@ class Trainer:
     def _take_steps(self, last_step: int) -> list[StepMetrics]:
         """One, or on a GPU a few: reading a loss drains its queue, so they are read together."""
         train, first = self.config.train, self.steps_done
-        intervals = (train.eval_every, train.save_every, STEPS_PER_READING[train.device])
+        reading = STEPS_PER_READING[train.device]
+        intervals = (train.eval_every, self.probe_every, train.save_every, reading)
         next_due = min(first + interval - first % interval for interval in intervals)
         started, shares, tokens = time.perf_counter(), [], []
         while self.steps_done < min(next_due, last_step):
@@ -219,6 +234,24 @@ class Trainer:
             raise DivergedError("the validation loss is not finite")
         return row.model_copy(update={**scores, "preview": self._preview()})
 
+    def _probed(self, row: StepMetrics) -> StepMetrics:
+        if self._probe is None or not self.world.is_rank_zero:
+            return row
+        loss = summed_loss(self.decoder, self._probe) / max(1, self._probe.target_count)
+        return row.model_copy(update={"probe_loss": loss if math.isfinite(loss) else None})
+
+    @cached_property
+    def _probe(self) -> Batch | None:
+        """The part of the held-out text that gives a curve its shape. It never picks the best."""
+        train, seq_len = self.config.train, self.config.model.seq_len
+        validations = math.ceil(train.steps / train.eval_every)
+        trained_on = train.steps * train.batch_size * seq_len
+        size = min(PROBE_SHARE * trained_on / (CURVE_POINTS + validations), TOKENS_PER_BATCH)
+        if self.corpus.val is None or validations >= CURVE_POINTS or size < MIN_PROBE_TOKENS:
+            return None
+        seq_len = min(seq_len, int(size))
+        return spread_batch(self.corpus.val, seq_len, int(size // seq_len))
+
     def _preview(self) -> str | None:
         """At the first validation in each quarter of the run, however often those come."""
         train, now = self.config.train, self.steps_done
@@ -238,7 +271,6 @@ class Trainer:
             run.metrics.append(each, durable=False)
             callbacks.on_step(each)
 
-        was_overfitting = self._is_overfitting()
         if row.val_loss is not None:
             self.val_losses[row.step] = row.val_loss
         must_save = (
@@ -256,19 +288,27 @@ class Trainer:
             self.saved_at = time.monotonic()
         callbacks.on_step(row)
 
-        if self._is_overfitting() and not was_overfitting:
-            log.warning(
-                "Validation keeps getting worse: the model may be memorising its corpus. The best "
-                f"checkpoint, step {best_step(self.val_losses):,}, is kept. More text would "
-                "help most."
-            )
+        if row.val_loss is not None and not self.has_warned and self._is_overfitting():
+            self._warn_of_overfitting(run)
+
+    def _warn_of_overfitting(self, run: Run) -> None:
+        self.has_warned = True
+        if run.epochs * self.steps_done > self.config.train.steps:
+            advice = "The model may be memorising its corpus, so more text would help most."
+        else:
+            advice = "No text has been seen twice, so try lower train.lr and train.muon_lr."
+        log.warning(
+            f"Validation keeps getting worse. The best checkpoint, step {run.ranked()[0].step:,}, "
+            f"is kept. {advice}"
+        )
 
     def _is_overfitting(self) -> bool:
         """A new schedule sets the loss back at first, so it is judged alone."""
         losses = {
             step: loss for step, loss in self.val_losses.items() if step > self.schedule.start
         }
-        return is_overfitting(losses, finished=False)
+        val = self.corpus.val
+        return val is not None and is_overfitting(losses, val.scored_tokens, finished=False)
 
     def _require_sane_weights(self) -> None:
         """A step's loss predates its update, so it cannot vouch for the new weights."""

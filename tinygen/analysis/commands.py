@@ -1,0 +1,64 @@
+"""The commands that a report suggests, and how they and its settings name the user's files."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tinygen import formatting
+from tinygen.analysis.verdict import Commands
+from tinygen.config.load import Settings, is_local, settings_of
+from tinygen.config.schema import PATH, keys_with
+from tinygen.data.download import public_url
+from tinygen.formatting import quoted
+from tinygen.runs.run import Run
+
+Naming = Callable[[str], str]
+
+HIDDEN = "…"  # stands for the folders that a page does not name
+LEARNING_RATES = ("train.lr", "train.muon_lr")
+
+
+def for_terminal(location: str) -> str:
+    return formatting.path(Path(location)) if is_local(location) else public_url(location)
+
+
+def for_page(location: str) -> str:
+    """A page gets passed on, so of a path outside the working folder, it gives only the name."""
+    shown = for_terminal(location)
+    is_outside = is_local(location) and (Path(shown).anchor or ".." in Path(shown).parts)
+    return f"{HIDDEN}/{Path(shown).name}" if is_outside else shown
+
+
+def named_settings(settings: Settings, name: Naming) -> Settings:
+    def named(value: Any) -> Any:
+        return [*map(name, value)] if isinstance(value, list) else value and name(value)
+
+    return {k: named(value) if k in keys_with(PATH) else value for k, value in settings.items()}
+
+
+def commands_for(run: Run, name: Naming) -> Commands:
+    settings = named_settings(settings_of(run.config), name)
+    asked = {key: settings.get(key, value) for key, value in run.asked.items()}
+    reading = {key: value for key, value in asked.items() if key.startswith("data.")}
+    # If the user chose a rate, the automatic one is a better guess than any fraction of theirs.
+    has_own_rates = asked.keys() & {*LEARNING_RATES}
+    lower = {} if has_own_rates else {key: f"{settings[key] / 3:.2g}" for key in LEARNING_RATES}
+    gentler = {key: value for key, value in asked.items() if key not in LEARNING_RATES} | lower
+    sources = settings["data.source"]
+    return Commands(quoted(name(str(run.path))), _train(sources, reading), _train(sources, gentler))
+
+
+def _train(sources: list[str], settings: Settings) -> str:
+    flags = (
+        f"--set {quoted(f'{key}={_typed(value)}')}"
+        for key, value in settings.items()
+        if key != "data.source"
+    )
+    return " ".join(["tinygen train", *map(quoted, sources), *flags])
+
+
+def _typed(value: Any) -> str:
+    if isinstance(value, list):
+        return str(value[0]) if len(value) == 1 else json.dumps(value, ensure_ascii=False)
+    return formatting.setting(value)
