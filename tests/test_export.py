@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from foreign import edit_json, edit_tensors, save_gpt2
+from foreign import edit_json, edit_tensors, save_family, save_gpt2
 from gguf import GGUFReader
 from helpers import TINY, contents, prose
 
@@ -39,13 +39,35 @@ def test_nothing_of_the_corpus_or_of_this_machine_leaves(text_run, folder, expor
             assert private.encode() not in data
 
 
-@pytest.mark.parametrize(("dtype", "matrices"), [([], "F32"), (["--dtype=f16"], "F16")])
+@pytest.mark.parametrize(
+    ("dtype", "matrices"), [([], "F32"), (["--dtype=f16"], "F16"), (["--dtype=q8_0"], "Q8_0")]
+)
 def test_gguf_float_types(any_run, cli, dtype, matrices):
     cli("export", any_run.path, "--format=gguf", "--out=a.gguf", *dtype)
     types = {tensor.name: tensor.tensor_type.name for tensor in GGUFReader("a.gguf").tensors}
     assert types["token_embd.weight"] == types["blk.1.ffn_down.weight"] == matrices
     assert types["output_norm.weight"] == "F32"
-    assert "output.weight" not in types
+
+
+def test_a_tied_model_with_nothing_to_suppress_keeps_its_shape_in_gguf():
+    save_family("model", "qwen3", vocab_size=448)
+    tensors = GGUFReader(tinygen.export("model", out="a.gguf")).tensors
+    shapes = {tensor.name: tensor.shape.tolist() for tensor in tensors}
+    assert shapes["token_embd.weight"] == [64, tinygen.load("model").tokenizer.vocab_size]
+    assert "output.weight" not in shapes
+
+
+@pytest.mark.parametrize("out", ["hf:me/x", "hf://me/x"])
+def test_a_name_on_the_hub_is_refused_with_the_line_that_uploads(text_run, cli, folder, out):
+    assert "hf upload me/x my-model" in cli("export", text_run.path, "--out", out, code=2).err
+    assert not [*folder.iterdir()]
+
+
+@pytest.mark.parametrize("out", ["loop", "loop.gguf", "loop/inside", "loop/inside.gguf"])
+def test_a_loop_of_links_is_named(text_run, cli, out):
+    for name in ("loop", "loop.gguf"):
+        Path(name).symlink_to(name)
+    assert "link that loops" in cli("export", text_run.path, "--out", out, "--force", code=2).err
 
 
 def test_gguf_states_the_head_sizes_that_ollama_needs(text_run):
@@ -79,7 +101,7 @@ CLOSING = {"type": "BertProcessing", "sep": ["<|endoftext|>", 299], "cls": ["<|e
         ({"pre_tokenizer": BYTE_LEVEL | {"use_regex": False}}, "GPT-2's pattern"),
         ({"pre_tokenizer": BYTE_LEVEL | {"add_prefix_space": True}}, "a space before"),
         ({"model": {"ignore_merges": True}}, "ignore_merges"),
-        ({"model": {"vocab": {"a": 0}, "merges": []}}, "some bytes have no token"),
+        ({"model": {"vocab": {"a": 0}, "merges": []}}, "do not decode"),
         ({"post_processor": CLOSING}, "adds tokens"),
         ({"decoder": None}, "do not decode"),
     ],

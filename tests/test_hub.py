@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from foreign import edit_json, save_gpt2
+from gguf import GGUFReader
 from helpers import INPUTS, prose
 from huggingface_hub import constants
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -88,8 +89,8 @@ def test_only_what_is_needed_is_downloaded_and_it_then_works_offline(hub, shard)
 
 def test_an_unsupported_architecture_is_refused_before_its_weights_are_fetched(hub, cli):
     save_gpt2("served/other")
-    edit_json("served/other/config.json", model_type="llama")
-    assert "'llama'" in cli("sample", "hf:me/other", code=1).err
+    edit_json("served/other/config.json", model_type="mamba")
+    assert "'mamba'" in cli("sample", "hf:me/other", code=1).err
     assert hub.sent == ["config.json"]
 
 
@@ -121,21 +122,29 @@ def test_no_network_is_one_message(hub, cli, caplog):
 )
 def test_a_base_is_credited_through_every_generation(hub, model, credit):
     save_gpt2("served/tiny")
+    Path("served/tiny/README.md").write_text("---\nlicense: other\nlicense_name: own-1.0\n---\n")
     Path("book.txt").write_text(prose(100))
     for generation in range(2):
         parent = tinygen.train("book.txt", {"model.pretrained": model, "train.steps": 2})
         run = tinygen.train("book.txt", {"model.pretrained": parent, "train.steps": 2}, stop_at=1)
         exported = tinygen.export(tinygen.resume(run), format="hf", out=f"first-{generation}")
         model = tinygen.export(exported, format="hf", out=f"second-{generation}")
-        assert credit in (model / "README.md").read_text()
+        card = (model / "README.md").read_text()
+        assert credit in card
+        assert "license: other\nlicense_name: own-1.0\n" in card
+        assert "whose licence (own-1.0) applies" in card
+    fields = GGUFReader(tinygen.export(model, out="a.gguf")).fields
+    assert fields["general.license.name"].contents() == "own-1.0"
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "distilbert/distilgpt2"])
-def test_real_gpt2_gives_the_logits_and_text_of_transformers(name, from_hub):
+@pytest.mark.parametrize(
+    "name", ["openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"]
+)
+def test_a_real_model_gives_the_logits_and_text_of_transformers(name, from_hub):
     ours = tinygen.load(from_hub(name), "cpu")
     theirs, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(name),
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
         AutoTokenizer.from_pretrained(name),
     )
     text = "".join((INPUTS / name).read_text("utf-8") for name in ("poem.txt", "scripts.txt"))

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from foreign import save_gpt2
+from foreign import FAMILIES, edit_json, save_family, save_gpt2
 from helpers import INPUTS, TINY, prose
 
 import tinygen
@@ -31,6 +31,8 @@ GREEDY = [
     "off",
     "-t",
     "1",
+    "-c",
+    "512",
 ]
 HARD_TEXT = "".join(
     [
@@ -59,7 +61,9 @@ def assert_agreement(model, prompt, cli, dtype="f32"):
     Path("hard.txt").write_bytes(HARD_TEXT.encode())
     literal = ["--no-parse-special"] * tokenizer.split_special_tokens
     ids = llama("tokenize", "-f", "hard.txt", "--ids", "--no-escape", "--log-disable", *literal)
-    assert json.loads(ids) == tokenizer.encode_prompt(HARD_TEXT)
+    # In a file for records, the separator's text names a new last token with the same embedding.
+    read = [tokenizer.separator if i == tokenizer.vocab_size else i for i in json.loads(ids)]
+    assert read == tokenizer.encode_prompt(HARD_TEXT)
 
     flags = ("--prompt", prompt, "--temperature=0", "--max-tokens=64", "--json")
     ours = json.loads(cli("sample", model, *flags).out)
@@ -95,6 +99,53 @@ def test_a_padded_embedding(cli):
     ids = json.loads(llama("tokenize", "-p", "this is a", "--ids", "--log-disable"))
     assert ids == tinygen.load("padded").tokenizer.encode("this is a")
     llama("completion", *GREEDY, "-n", "2", "-p", "this is a")
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family(family, tied, cli):
+    save_family("model", family, tie_word_embeddings=tied)
+    assert assert_agreement("model", "this is a", cli)["reason"] == "length"
+
+
+@pytest.mark.parametrize("family", ["smollm", "llama3", "qwen2"])
+def test_a_family_tuned_on_records(family, cli):
+    save_family("model", family)
+    Path("lines.txt").write_text(prose(600))
+    settings = {"data.format": "lines", "train.steps": 60, "train.lr": 0.01}
+    run = tinygen.train("lines.txt", settings | {"model.pretrained": "model"})
+    assert assert_agreement(run.path, "", cli)["reason"] == "end"
+
+
+def hot_text(model, dtype, tokens):
+    tinygen.export(model, out="model.gguf", dtype=dtype, force=True)
+    hot = ["--temp", "100", "--top-k", "0", "--top-p", "1", "--min-p", "0", "--seed", "1"]
+    return llama("completion", *GREEDY[2:], *hot, "-n", str(tokens), "-p", "this is a")
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16", "q8_0"])
+def test_tokens_that_were_never_trained_are_never_drawn(any_run, dtype):
+    text = hot_text(any_run.path, dtype, 28)
+    assert len(text) >= 28
+    assert set(text) <= set(prose(600))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_suppressed_tokens_are_neither_the_greedy_choice_nor_ever_drawn(family, cli):
+    save_family("model", family)
+    vocab = tinygen.load("model").tokenizer.vocab
+    suppressed = [i for name, i in vocab.items() if name not in set("abcdefghij")]
+    edit_json("model/generation_config.json", suppress_tokens=suppressed)
+    assert len(assert_agreement("model", "this is a", cli)["text"]) == 64
+    assert set(hot_text("model", "q8_0", 300).strip()) == set("abcdefghij")
+
+
+@pytest.mark.hub
+def test_smollm2(from_hub, cli):
+    model = from_hub("HuggingFaceTB/SmolLM2-135M")
+    assert assert_agreement(model, "this is a", cli)["reason"] == "length"
+    tinygen.export(model, out="model.gguf", dtype="q8_0", force=True)
+    assert "6, 7, 8" in llama("completion", *GREEDY, "-n", "12", "-p", "1, 2, 3, 4, 5,")
 
 
 @pytest.mark.hub

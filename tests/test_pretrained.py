@@ -2,8 +2,11 @@
 
 import json
 import re
+import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from foreign import edit_json, edit_tensors, gpt2_tokenizer, in_the_old_style, save_gpt2
@@ -84,7 +87,7 @@ def test_options_that_we_compute_alike(options):
         ("pruned_heads", {"0": [1]}),
         ("quantization_config", {"load_in_8bit": True}),
         ("auto_map", {"AutoModelForCausalLM": "theirs.Model"}),
-        ("model_type", "llama"),
+        ("model_type", "mamba"),
         ("n_head", 5),
         ("n_head", None),
         ("n_layer", 10**9),
@@ -164,7 +167,7 @@ def test_a_stored_copy_of_the_tied_head_is_no_obstacle(theirs):
         ("tokenizer.json", b"{}", "is not a tokenizer.json"),
         ("config.json", b'{"model_type": "gp', "config.json is not a valid JSON"),
         ("generation_config.json", b"7", "generation_config.json is not a valid JSON"),
-        ("generation_config.json", b'{"max_new_tokens": "a"}', "max_new_tokens"),
+        ("generation_config.json", b'{"suppress_tokens": "a"}', "suppress_tokens"),
     ],
 )
 def test_a_missing_or_broken_file_is_named(theirs, name, content, message):
@@ -181,9 +184,23 @@ def test_shards_must_be_present_and_in_the_folder(cli):
     assert "in the same folder" in refusal()
 
 
-def test_a_model_too_large_for_memory_is_refused_before_it_is_built(theirs):
-    edit_json("model/config.json", n_embd=3 * 2**20)
+def test_a_model_too_large_for_memory_is_refused_before_it_is_built(theirs, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=1000))
     assert "Choose a smaller model" in refusal()
+
+
+@pytest.mark.parametrize("size", [999_999, 10**9, 10**12, 1e12, 10**30])
+@pytest.mark.parametrize("key", ["vocab_size", "n_positions", "n_embd", "n_inner", "n_layer"])
+def test_a_size_that_the_weights_lack_is_refused_with_nothing_allocated(theirs, key, size):
+    edit_json("model/config.json", **{key: size})
+    tracemalloc.start()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        message = refusal()
+    _, python_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert key in message or "where config.json implies" in message
+    assert max((event.cpu_memory_usage for event in profile.events()), default=0) < 1e5
+    assert python_bytes < 1e7
 
 
 def test_a_tokenizer_must_fit_its_model():
@@ -221,12 +238,10 @@ def test_commands_take_a_folder(theirs, cli):
     assert "model.pretrained=model" in cli("resume", "model", code=2).err
 
 
-def test_a_large_model_draws_fewer_samples_at_once():
-    assert (
-        text_model.samples_at_once(make_spec("gpt2", 48, 25, 1600, vocab_size=50257, seq_len=1024))
-        == 2
-    )
-    assert (
-        text_model.samples_at_once(make_spec("modern", 3, 4, 96, vocab_size=1536, seq_len=512))
-        == 64
-    )
+def test_samples_at_once_go_by_the_models_size_and_the_context_in_use():
+    xl = make_spec("gpt2", 48, 25, 1600, vocab_size=50257, seq_len=1024)
+    small = make_spec("modern", 3, 4, 96, vocab_size=1536, seq_len=512)
+    long = make_spec("llama", 3, 4, 96, vocab_size=1536, seq_len=131_072)
+    assert text_model.samples_at_once(xl, 5000) == 2
+    assert text_model.samples_at_once(small, 5000) == 64
+    assert [text_model.samples_at_once(long, tokens) for tokens in (9, 8000, 10**6)] == [64, 4, 1]

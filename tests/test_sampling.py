@@ -14,7 +14,7 @@ from helpers import COMMAND, INPUTS, TINY, in_new_process, prose, random_decoder
 import tinygen
 from tinygen.config.schema import Sampling
 from tinygen.errors import TinygenError
-from tinygen.hf.folder import Metadata
+from tinygen.hf.metadata import Metadata
 from tinygen.inference import text_model
 from tinygen.inference.sampling import Prompt, Sampler, decode, prepare_prompt
 
@@ -34,7 +34,9 @@ def samples(result):
 def shares(chances, used=(), **options):
     prompts = [Prompt("", [0], None, 0, list(used), 0)] * 4000
     seeds = np.random.SeedSequence(0).spawn(4000)
-    sampler = Sampler(Sampling(**{"temperature": 1} | options), prompts, seeds, len(chances), [], 0)
+    sampler = Sampler(
+        Sampling(**{"temperature": 1} | options), prompts, seeds, len(chances), [], [0]
+    )
     counts = Counter(sampler(np.log([chances] * 4000)))
     return [counts[token] / 4000 for token in range(len(chances))]
 
@@ -98,7 +100,7 @@ def test_samples_differ_from_each_other_and_not_with_the_batch(model, monkeypatc
 
 
 def test_streaming_gives_the_same_text_in_whole_characters(model):
-    anything = replace(model, metadata=Metadata(model.kind, [model.tokenizer.separator]))
+    anything = replace(model, metadata=Metadata(model.kind, [model.tokenizer.separator], []))
     options = {"seed": 0, "temperature": 5}  # hot enough to draw fragments of characters
     pieces = list(anything.stream(SCRIPTS, **options))
     assert len(pieces) > 50

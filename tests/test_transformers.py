@@ -4,12 +4,15 @@ import math
 
 import pytest
 import torch
-from helpers import INPUTS, documents, random_decoder
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from foreign import save_gpt2
+from helpers import INPUTS, ROOT, documents, random_decoder
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import tinygen
 from tinygen.data.kinds import TEXT
-from tinygen.hf.folder import Metadata, model_files
+from tinygen.hf.folder import model_files
+from tinygen.hf.metadata import Metadata
+from tinygen.model.decoder import RopeScaling
 
 TEXTS = [
     "this is a",
@@ -50,6 +53,8 @@ def test_same_logits_and_greedy_text_when_trained(any_run):
         *((arch, {"heads": heads}) for arch in ("modern", "gpt2") for heads in (1, 4, 8)),
         ("modern", {"kv_heads": 2}),
         ("modern", {"kv_heads": 1, "head_size": 12, "norm_eps": 0.01, "tied": False}),
+        ("llama", {"kv_heads": 2, "rope_scaling": RopeScaling(8, 1, 4, 64)}),
+        ("qwen2", {"kv_heads": 1, "tied": False}),
         ("gpt2", {"norm_eps": 0.01, "tied": False}),
     ],
     ids=str,
@@ -57,11 +62,53 @@ def test_same_logits_and_greedy_text_when_trained(any_run):
 def test_same_logits_with_random_weights(arch, features, text_run, folder):
     tokenizer = text_run.corpus.tokenizer
     ours = random_decoder(arch, tokenizer.vocab_size, **features)
-    for name, data in model_files(ours, tokenizer, Metadata(TEXT, [])).items():
+    for name, data in model_files(ours, tokenizer, Metadata(TEXT, [], [0])).items():
         (folder / name).write_bytes(data)
     ids = torch.randint(tokenizer.vocab_size, (2, 16))
     assert (ours(ids) - load_theirs(folder)(ids).logits).abs().max() < 1e-4
     assert torch.equal(tinygen.load(folder, "cpu").decoder(ids), ours(ids))
+
+
+def assert_a_bare_pipeline_draws_as_we_do(folder, prompts):
+    ours, theirs = (
+        tinygen.load(folder, "cpu"),
+        pipeline("text-generation", str(folder), device="cpu"),
+    )
+    for prompt in prompts:
+        assert theirs(prompt)[0]["generated_text"].startswith(prompt)
+
+    settings, generate = {}, theirs.model.generate
+    theirs.model.generate = lambda **given: settings.update(given) or generate(**given)
+    theirs("this is a")
+    drawn = generate(**settings, output_scores=True, return_dict_in_generate=True)
+    expected = ours.decoder(settings["input_ids"])[:, -1].detach() / 0.8
+    expected[:, ours.metadata.suppressed_tokens] = -math.inf
+    torch.testing.assert_close(drawn.scores[0], expected, atol=1e-3, rtol=0)
+    assert drawn.sequences.size(1) <= ours.decoder.spec.seq_len
+    assert ours.metadata.max_tokens == 200
+
+
+def test_a_bare_pipeline_on_a_checkpoint(any_run):
+    assert_a_bare_pipeline_draws_as_we_do(any_run.best, ["this is a", "this is a heron " * 5 + "a"])
+
+
+def test_a_bare_pipeline_on_records(records_run):
+    assert_a_bare_pipeline_draws_as_we_do(records_run.best, ["", "this is a"])
+
+
+@pytest.mark.parametrize("context", [16, 128, 256, 800])
+def test_a_bare_pipeline_stays_within_learned_positions(context):
+    save_gpt2("model", n_positions=context)
+    assert_a_bare_pipeline_draws_as_we_do(
+        tinygen.export("model", out="out"), ["a" * (context // 2)]
+    )
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_bare_pipeline_on_the_export_of_an_older_format(version):
+    checkpoint = ROOT / f"tests/fixtures/format-{version}/step-000100"
+    assert tinygen.load(checkpoint).metadata.max_tokens == 200
+    assert_a_bare_pipeline_draws_as_we_do(tinygen.export(checkpoint, out="out"), ["this is a"])
 
 
 def their_nats(model, ids):

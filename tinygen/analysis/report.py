@@ -28,7 +28,7 @@ from tinygen.data.corpus import Corpus
 from tinygen.data.kinds import MUSIC, RECORDS
 from tinygen.data.tokenizer import TextStream, Tokenizer
 from tinygen.data.tokens import Tokens
-from tinygen.hf.folder import DEFAULT_MAX_TOKENS
+from tinygen.hf.metadata import DEFAULT_MAX_TOKENS
 from tinygen.inference.check import Finding, check
 from tinygen.inference.scoring import BLOCK_BYTES, Compressed, compress, compress_primed, tensors_of
 from tinygen.inference.text_model import Sample, TextModel

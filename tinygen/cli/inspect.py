@@ -191,7 +191,8 @@ def export(
         ),
     ] = None,
     dtype: Annotated[
-        Literal["f32", "f16"], typer.Option(help="For gguf. f16 halves the file.")
+        Literal["f32", "f16", "q8_0"],
+        typer.Option(help="For gguf. f16 halves the file, and q8_0 nearly quarters it."),
     ] = "f32",
     force: Annotated[bool, typer.Option("--force", help="Overwrite files at --out.")] = False,
     as_json: options.Json = False,

@@ -102,10 +102,10 @@ Fields = Annotated[str | tuple[str, ...], BeforeValidator(_field_names)]
 Steps = Annotated[Whole, Field(ge=0, le=10**9)]
 LearningRate = Annotated[Real, Field(gt=0, le=1e6)]
 
-Arch = Literal["modern", "gpt2"]
+Arch = Literal["modern", "gpt2", "llama", "qwen2"]
 Device = Literal["cpu", "cuda", "mps"]
 ExportFormat = Literal["hf", "gguf"]
-FloatType = Literal["f32", "f16"]
+FloatType = Literal["f32", "f16", "q8_0"]
 Format = Literal[
     "text",
     "gutenberg",
@@ -199,7 +199,8 @@ class ModelConfig(Section):
     pretrained: Annotated[Text | None, PATH] = None
     """A model to fine-tune: a run, a checkpoint, a folder or `hf:OWNER/NAME`."""
     arch: Auto[Arch] = AUTO
-    """`auto` is `modern`, which has RMSNorm, rotary positions, QK-norm and SwiGLU."""
+    """`auto` is `modern`, Qwen3's layout: RMSNorm, rotary positions, QK-norm and SwiGLU. `llama`
+    and `qwen2` are for pretrained models only."""
     heads: Auto[Annotated[Whole, Field(ge=1, le=256)]] = AUTO
     """`auto` is 4, or 8 for MIDI. They must divide the width, for `modern` into even sizes."""
     copy_heads: Annotated[Auto[Annotated[Whole, Field(ge=0, le=256)]], Since(2, before=0)] = AUTO
@@ -212,6 +213,13 @@ class ModelConfig(Section):
     """Channels for each token."""
     dropout: Annotated[Auto[Annotated[Real, Field(ge=0, lt=1)]], REFITTED] = AUTO
     """On the embeddings and on each block's two outputs."""
+
+    @field_validator("arch")
+    @classmethod
+    def _has_a_recipe(cls, arch: Arch, info: ValidationInfo) -> Arch:
+        if arch in ("llama", "qwen2") and not info.data.get("pretrained"):
+            raise ValueError(f"{arch} needs model.pretrained; to train from scratch, use auto")
+        return arch
 
     @field_validator("width")
     @classmethod

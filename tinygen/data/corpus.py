@@ -24,15 +24,25 @@ from tinygen.data.sources import Sources, find_sources
 from tinygen.data.split import Split, read_chunks
 from tinygen.data.survey import survey
 from tinygen.data.tokenizer import (
+    SEPARATOR,
     Tokenizer,
     adopt_tokenizer,
     fixed_tokenizer,
     infer_kind,
+    inherit_tokenizer,
     read_backend,
     sample_evenly,
     train_tokenizer,
 )
-from tinygen.data.tokens import BOUNDS_TYPE, Chunk, Tokens, TokenWriter, encode_in_memory, id_type
+from tinygen.data.tokens import (
+    BOUNDS_TYPE,
+    Chunk,
+    Tokens,
+    TokenWriter,
+    encode_in_memory,
+    id_type,
+    unspelled_notes,
+)
 from tinygen.errors import TinygenError, UnusableFileError, UsageError
 from tinygen.version import __version__
 
@@ -58,6 +68,7 @@ class Summary(BaseModel):
     source_digest: str  # of the files as stored
     unseen_tokens: list[int]  # in the vocabulary, but nowhere in the training split
     split_special_tokens: bool = True
+    separator: str = SEPARATOR
     notes: list[str]
     checksums: dict[str, str]
 
@@ -74,9 +85,8 @@ class Corpus:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(
-            read_backend(self.folder / TOKENIZER_FILE), self.summary.split_special_tokens
-        )
+        backend = read_backend(self.folder / TOKENIZER_FILE)
+        return Tokenizer(backend, self.summary.split_special_tokens, self.summary.separator)
 
     @cached_property
     def kind(self) -> Kind:
@@ -123,6 +133,7 @@ class BaseTokenizer(NamedTuple):
     path: Path
     kind: Kind
     split_special_tokens: bool
+    separator: str
     max_held_out_bytes: int
 
 
@@ -237,7 +248,8 @@ def _build(
         source_digest=digest,
         unseen_tokens=(~train.seen).nonzero()[0].tolist(),
         split_special_tokens=tokenizer.split_special_tokens,
-        notes=found.notes + split.notes(val.text_bytes),
+        separator=tokenizer.separator_text,
+        notes=found.notes + split.notes(val.text_bytes) + unspelled_notes(train, val),
         checksums=files.checksums(folder),
     )
     (folder / SUMMARY_FILE).write_bytes(files.json_text(summary.model_dump()).encode())
@@ -252,9 +264,10 @@ def _tokenizer_for(
 ) -> Tokenizer:
     if base:
         _require_same_vocabulary(sources, base.kind)
-        return adopt_tokenizer(base.path, sources.kind, base.split_special_tokens)
+        theirs = Tokenizer(read_backend(base.path), base.split_special_tokens, base.separator)
+        return inherit_tokenizer(theirs, base.kind, sources.kind)
     if config.path:
-        tokenizer = adopt_tokenizer(Path(config.path), sources.kind, split_special_tokens=True)
+        tokenizer = adopt_tokenizer(Path(config.path), sources.kind)
         _require_same_vocabulary(sources, infer_kind(tokenizer))
         return _unless_contradicted(tokenizer, config, "tokenizer.path gives the tokenizer")
     if sources.kind.vocabulary:

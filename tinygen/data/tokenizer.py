@@ -6,6 +6,7 @@ All of a tokenizer's behaviour is in its tokenizer.json, so that other runtimes 
 import json
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -31,13 +32,20 @@ WORD = r"\w+(?:['’]\w+)*|[^\w\s]|\n"
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, split_special_tokens: bool = True) -> None:
+    """The separator is the token that stands before and after each document."""
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        split_special_tokens: bool = True,
+        separator: str = SEPARATOR,
+    ) -> None:
         # In our own models, "<|endoftext|>" is ordinary text. This flag does not survive saving.
         backend.encode_special_tokens = self.split_special_tokens = split_special_tokens
         self.backend = backend
         self.vocab: dict[str, int] = backend.get_vocab()
         self.vocab_size = max(self.vocab.values()) + 1
-        self.separator = self.vocab[SEPARATOR]
+        self.separator_text, self.separator = separator, self.vocab[separator]
 
     def to_json(self) -> str:
         return str(self.backend.to_str())
@@ -51,7 +59,7 @@ class Tokenizer:
         ]
 
     def encode_prompt(self, text: str) -> list[int]:
-        """As `encode`, after the separator that opens a record if the model writes records."""
+        """As `encode`, after the separator if the model writes records or expects a BOS token."""
         return list(self.backend.encode(text).ids)
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -80,6 +88,33 @@ class Tokenizer:
         return self.decode(self.encode(PROBE)) == PROBE
 
     @cached_property
+    def spells_everything(self) -> bool:
+        has_every_byte = self.vocab.keys() >= set(pre_tokenizers.ByteLevel.alphabet())
+        return has_every_byte and self.backend.normalizer is None
+
+    def unspellable(self, text: str) -> list[str]:
+        """The characters that a lossless tokenizer drops or alters all the same, as SmolLM2's does
+        with a few control codes. Composing a letter with its accent alters nothing."""
+        if self.spells_everything or not self.lossless:
+            return []
+        # After a full stop, since some tokenizers strip a space from the start.
+        samples = [unicodedata.normalize("NFC", f".{char}") for char in sorted(set(text))]
+        returned = self.backend.decode_batch(self.encode_batch(samples), skip_special_tokens=False)
+        return [
+            char
+            for char, sent, back in zip(sorted(set(text)), samples, returned, strict=True)
+            if sent != back
+        ]
+
+    def spelled_bytes(self, text: str, unspellable: Iterable[str]) -> int:
+        """How much of the text its tokens stand for. A score is divided by no more than this."""
+        if lost := dict.fromkeys(map(ord, unspellable)):
+            text = text.translate(lost)
+        if self.lossless and (normalizer := self.backend.normalizer):
+            return min(len(text.encode()), len(normalizer.normalize_str(text).encode()))
+        return len(text.encode())
+
+    @cached_property
     def unknown(self) -> int | None:
         """The id that stands for words outside the vocabulary, if there is one."""
         if self.lossless:
@@ -106,7 +141,7 @@ class Tokenizer:
             "".join(
                 name
                 for name, i in self.vocab.items()
-                if i not in unseen_tokens and name != SEPARATOR
+                if i not in unseen_tokens and i != self.separator
             )
         )
         spelling = {
@@ -118,7 +153,8 @@ class Tokenizer:
     def extensions(self, token: int) -> list[int]:
         """The tokens that begin as this one does, itself included."""
         start = str(self.backend.id_to_token(token))
-        return [i for name, i in self.vocab.items() if name.startswith(start) and name != SEPARATOR]
+        added = self.backend.get_added_tokens_decoder()
+        return [i for name, i in self.vocab.items() if name.startswith(start) and i not in added]
 
 
 class TextStream:
@@ -156,6 +192,12 @@ def read_backend(path: Path) -> tokenizers.Tokenizer:
     return backend
 
 
+def opening_token(backend: tokenizers.Tokenizer) -> str | None:
+    """The token that it puts before every prompt, such as Llama's BOS."""
+    encoding = backend.encode("a")
+    return encoding.tokens[0] if encoding.sequence_ids[:1] == [None] else None
+
+
 def train_tokenizer(config: TokenizerConfig, sample: list[str], kind: Kind) -> Tokenizer:
     size = None if config.vocab_size == AUTO else config.vocab_size
     if config.kind == "word":
@@ -181,17 +223,29 @@ def fixed_tokenizer(kind: Kind) -> Tokenizer:
     return _framed(backend, kind)
 
 
-def adopt_tokenizer(path: Path, kind: Kind, split_special_tokens: bool) -> Tokenizer:
+def adopt_tokenizer(path: Path, kind: Kind) -> Tokenizer:
+    """Anyone's tokenizer.json, for a fresh model."""
     backend = read_backend(path)
     backend.add_special_tokens([SEPARATOR])
-    return Tokenizer(_framed(backend, kind).backend, split_special_tokens)
+    return _framed(backend, kind)
+
+
+def inherit_tokenizer(base: Tokenizer, base_kind: Kind, kind: Kind) -> Tokenizer:
+    """A pretrained model's, as it is, except that a prompt must begin a record in a model of
+    records, and no longer does in a model of text."""
+    gains_opening = kind.is_records and not opening_token(base.backend)
+    loses_opening = base_kind.is_records and not kind.is_records and infer_kind(base) is RECORDS
+    if not (gains_opening or loses_opening):
+        return base
+    framed = _framed(tokenizers.Tokenizer.from_str(base.to_json()), kind, base.separator_text)
+    return Tokenizer(framed.backend, base.split_special_tokens, base.separator_text)
 
 
 def infer_kind(tokenizer: Tokenizer) -> Kind:
     """For what stores no kind: a lone tokenizer.json, or a folder from before format 4."""
     if tokenizer.vocab.keys() >= {*MUSIC.vocabulary}:
         return MUSIC
-    return RECORDS if tokenizer.encode_prompt("") == [tokenizer.separator] else TEXT
+    return RECORDS if opening_token(tokenizer.backend) == SEPARATOR else TEXT
 
 
 def sample_evenly(texts: Iterable[str], total_chars: int) -> list[str]:
@@ -248,13 +302,13 @@ def _train_words(texts: list[str], size: int) -> tokenizers.Tokenizer:
     return backend
 
 
-def _framed(backend: tokenizers.Tokenizer, kind: Kind) -> Tokenizer:
+def _framed(backend: tokenizers.Tokenizer, kind: Kind, separator: str = SEPARATOR) -> Tokenizer:
     """Write into the tokenizer itself that a prompt begins a record."""
     backend.post_processor = processors.TemplateProcessing(
-        single=f"{SEPARATOR} $A" if kind.is_records else "$A",
-        special_tokens=[(SEPARATOR, backend.token_to_id(SEPARATOR))],
+        single=f"{separator} $A" if kind.is_records else "$A",
+        special_tokens=[(separator, backend.token_to_id(separator))],
     )
-    return Tokenizer(backend)
+    return Tokenizer(backend, separator=separator)
 
 
 def _wide_characters(texts: list[str]) -> Iterator[str]:

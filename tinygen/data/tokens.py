@@ -4,7 +4,9 @@ Text gets there in chunks, which are small enough to encode, and cut where that 
 """
 
 import io
+import logging
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
@@ -12,8 +14,11 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tinygen import formatting
 from tinygen.data.kinds import Kind
 from tinygen.data.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 CHUNK_CHARS = 16_384
 
@@ -100,6 +105,7 @@ class TokenWriter:
         self.ids = ids
         self.bounds = bounds
         self.seen = np.zeros(tokenizer.vocab_size, bool)
+        self.unspelled = Counter[str]()
         self.pending: list[Chunk] = []
         self.pending_chars = self.written = self.text_bytes = 0
 
@@ -127,8 +133,20 @@ class TokenWriter:
         self.ids.write(array.tobytes())
         self.bounds.write(np.array(bounds, BOUNDS_TYPE).tobytes())
         self.written += len(ids)
-        self.text_bytes += len("".join(texts).encode())
+        text = "".join(texts)
+        self.unspelled.update({char: text.count(char) for char in self.tokenizer.unspellable(text)})
+        self.text_bytes += self.tokenizer.spelled_bytes(text, self.unspelled)
         self.pending, self.pending_chars = [], 0
+
+
+def unspelled_notes(*writers: TokenWriter) -> list[str]:
+    if not (lost := sum((writer.unspelled for writer in writers), Counter[str]())):
+        return []
+    named = formatting.listing([ascii(char) for char, _ in lost.most_common()], most=10)
+    return [
+        f"The model's tokenizer cannot spell {formatting.count(lost.total(), 'character')} of the "
+        f"text: {named}. The model never sees them, and no score counts their bytes."
+    ]
 
 
 def encode_in_memory(chunks: Iterable[Chunk], tokenizer: Tokenizer, kind: Kind) -> Tokens:
@@ -137,6 +155,8 @@ def encode_in_memory(chunks: Iterable[Chunk], tokenizer: Tokenizer, kind: Kind) 
     for chunk in chunks:
         writer.add(chunk)
     writer.finish()
+    for note in unspelled_notes(writer):
+        log.warning(note)
     return Tokens(
         np.frombuffer(ids.getbuffer(), id_type(tokenizer)),
         np.frombuffer(bounds.getbuffer(), BOUNDS_TYPE),

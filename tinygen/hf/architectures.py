@@ -4,16 +4,16 @@ Every table is read in both directions. What we would compute wrongly is refused
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from tinygen import formatting
-from tinygen.config.schema import MAX_LAYERS, MAX_SEQ_LEN
+from tinygen.config.schema import MAX_LAYERS
 from tinygen.errors import TinygenError
-from tinygen.model.decoder import Decoder, ModelSpec
+from tinygen.model.decoder import Decoder, ModelSpec, RopeScaling
 
 
 @dataclass(frozen=True)
@@ -30,49 +30,66 @@ class Architecture:
     prefix: str  # of all their names but the output layer's
     blocks: str  # what a layer's number follows
     transposes_blocks: bool = False
+    has_rope_scaling: bool = False
+    gguf_interleaves_rotary: bool = False  # whether llama.cpp turns channel 2i with 2i + 1
 
+
+LLAMA = Architecture(
+    model_type="llama",
+    class_name="LlamaForCausalLM",
+    gguf_name="llama",
+    features={},
+    mlp_ratio=2,
+    config_keys={
+        "vocab_size": "vocab_size",
+        "seq_len": "max_position_embeddings",
+        "layers": "num_hidden_layers",
+        "heads": "num_attention_heads",
+        "width": "hidden_size",
+        "mlp_width": "intermediate_size",
+        "rope_theta": "rope_theta",
+        "head_size": "head_dim",
+        "kv_heads": "num_key_value_heads",
+        "norm_eps": "rms_norm_eps",
+        "tied": "tie_word_embeddings",
+    },
+    config_defaults={"rope_theta": 10_000.0, "rms_norm_eps": 1e-6, "tie_word_embeddings": False},
+    fixed_config={"hidden_act": "silu", "attention_bias": False, "mlp_bias": False},
+    modules={
+        "embedding": ["embed_tokens"],
+        "attention_norm": ["input_layernorm"],
+        "attention.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+        "attention.query_norm": ["self_attn.q_norm"],
+        "attention.key_norm": ["self_attn.k_norm"],
+        "attention.out": ["self_attn.o_proj"],
+        "mlp_norm": ["post_attention_layernorm"],
+        "mlp.up": ["mlp.gate_proj", "mlp.up_proj"],
+        "mlp.out": ["mlp.down_proj"],
+        "norm": ["norm"],
+    },
+    prefix="model.",
+    blocks="layers",
+)
 
 ARCHITECTURES = {
-    "modern": Architecture(
+    "llama": replace(LLAMA, has_rope_scaling=True, gguf_interleaves_rotary=True),
+    "qwen2": replace(
+        LLAMA,
+        model_type="qwen2",
+        class_name="Qwen2ForCausalLM",
+        gguf_name="qwen2",
+        features={"qkv_bias": True},
+        config_defaults=LLAMA.config_defaults | {"num_key_value_heads": 32},
+        fixed_config={"hidden_act": "silu"},
+    ),
+    "modern": replace(
+        LLAMA,
         model_type="qwen3",
         class_name="Qwen3ForCausalLM",
         gguf_name="qwen3",
         features={"qk_norm": True},
-        mlp_ratio=2,
-        config_keys={
-            "vocab_size": "vocab_size",
-            "seq_len": "max_position_embeddings",
-            "layers": "num_hidden_layers",
-            "heads": "num_attention_heads",
-            "width": "hidden_size",
-            "mlp_width": "intermediate_size",
-            "rope_theta": "rope_theta",
-            "head_size": "head_dim",
-            "kv_heads": "num_key_value_heads",
-            "norm_eps": "rms_norm_eps",
-            "tied": "tie_word_embeddings",
-        },
-        config_defaults={
-            "head_dim": 128,
-            "num_key_value_heads": 32,
-            "rms_norm_eps": 1e-6,
-            "tie_word_embeddings": False,
-        },
+        config_defaults=LLAMA.config_defaults | {"num_key_value_heads": 32, "head_dim": 128},
         fixed_config={"hidden_act": "silu", "attention_bias": False},
-        modules={
-            "embedding": ["embed_tokens"],
-            "attention_norm": ["input_layernorm"],
-            "attention.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-            "attention.query_norm": ["self_attn.q_norm"],
-            "attention.key_norm": ["self_attn.k_norm"],
-            "attention.out": ["self_attn.o_proj"],
-            "mlp_norm": ["post_attention_layernorm"],
-            "mlp.up": ["mlp.gate_proj", "mlp.up_proj"],
-            "mlp.out": ["mlp.down_proj"],
-            "norm": ["norm"],
-        },
-        prefix="model.",
-        blocks="layers",
     ),
     "gpt2": Architecture(
         model_type="gpt2",
@@ -116,7 +133,10 @@ ARCHITECTURES = {
 }
 
 LM_HEAD = "lm_head.weight"
-LIMITS = {"seq_len": MAX_SEQ_LEN, "layers": MAX_LAYERS}
+# Far past any real model, yet no tensor's size can overflow.
+LIMITS = {"layers": MAX_LAYERS, "vocab_size": 10**9, "seq_len": 10**9, "rope_theta": 10**15}
+OTHER_LIMIT = 10**6
+REAL_NUMBERS = ("rope_theta", "norm_eps", "rope_scaling")
 OPTIONAL = ("mlp_width", "head_size", "kv_heads")  # left out, these follow from the other sizes
 # Options that we never write, each with the only value that we compute.
 UNWRITTEN = {
@@ -126,8 +146,6 @@ UNWRITTEN = {
     "partial_rotary_factor": 1.0,
     "pruned_heads": None,
     "quantization_config": None,
-    "rope_scaling": None,
-    "rope_type": "default",
     "scale_attn_by_inverse_layer_idx": False,
     "scale_attn_weights": True,
     "use_sliding_window": False,
@@ -147,6 +165,8 @@ def spec_to_config(spec: ModelSpec) -> dict[str, Any]:
     entry = ARCHITECTURES[spec.arch]
     names = {"architectures": [entry.class_name], "model_type": entry.model_type}
     fields = {theirs: getattr(spec, ours) for ours, theirs in entry.config_keys.items()}
+    if spec.rope_scaling:
+        fields["rope_scaling"] = {"rope_type": "llama3", **asdict(spec.rope_scaling)}
     return names | fields | entry.fixed_config
 
 
@@ -155,15 +175,20 @@ def config_to_spec(config: Mapping[str, Any], path: Path) -> ModelSpec:
     model_type = config.get("model_type")
     arch = next((name for name, a in ARCHITECTURES.items() if a.model_type == model_type), None)
     if arch is None:
+        known = ", ".join(each.model_type for each in ARCHITECTURES.values())
         raise TinygenError(
             f"{path} has the model_type {formatting.excerpt(model_type)}, an architecture that "
-            "tinygen does not run. Choose a GPT-2, such as hf:openai-community/gpt2, or a model "
-            "that tinygen trained."
+            f"tinygen does not run. It runs {known}. Try hf:HuggingFaceTB/SmolLM2-135M."
         )
     entry = ARCHITECTURES[arch]
-    rope = config.get("rope_parameters")  # where transformers 5 moves the rope_* keys
-    config = {**entry.config_defaults, **config, **(rope if isinstance(rope, dict) else {})}
-    if different := _differences(config, entry.fixed_config | UNWRITTEN):
+    # transformers 5 moves rope_theta and all of rope_scaling into rope_parameters.
+    rope_key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    rope = given if isinstance(given := config.get(rope_key) or {}, dict) else {"type": given}
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    is_scaled = entry.has_rope_scaling and rope_type == "llama3"
+    config = {**entry.config_defaults, **config, **rope, f"{rope_key}.rope_type": rope_type}
+    computed = {f"{rope_key}.rope_type": "llama3" if is_scaled else "default"}
+    if different := _differences(config, computed | entry.fixed_config | UNWRITTEN):
         heading = f"tinygen would compute this model wrongly, so run it with transformers. {path}:"
         raise TinygenError(formatting.indented(heading, different))
 
@@ -177,7 +202,10 @@ def config_to_spec(config: Mapping[str, Any], path: Path) -> ModelSpec:
         if fields[whole] % fields[part]:
             first, second = (f"{entry.config_keys[key]} ({fields[key]})" for key in (whole, part))
             raise TinygenError(f"{path}: {first} is no multiple of {second}. Get a fresh copy.")
-    return make_spec(arch, **fields)
+    spec = make_spec(arch, **fields, rope_scaling=_rope_scaling(rope, path) if is_scaled else None)
+    if spec.positions == "rotary" and spec.head_size % 2:
+        raise TinygenError(f"{path}: head_dim ({spec.head_size}) is odd. Get a fresh copy.")
+    return spec
 
 
 def named_weights(decoder: Decoder, as_stored: bool = True) -> dict[str, Tensor]:
@@ -203,9 +231,17 @@ def named_weights(decoder: Decoder, as_stored: bool = True) -> dict[str, Tensor]
     return views
 
 
+def _rope_scaling(rope: Mapping[str, Any], path: Path) -> RopeScaling:
+    keys = RopeScaling.__annotations__
+    scaling = RopeScaling(*(_checked("rope_scaling", key, rope.get(key), path) for key in keys))
+    if scaling.high_freq_factor <= scaling.low_freq_factor:
+        raise TinygenError(f"{path}: high_freq_factor should exceed low_freq_factor. Correct it.")
+    return scaling
+
+
 def _checked(ours: str, theirs: str, value: Any, path: Path) -> Any:
-    limit = LIMITS.get(ours, 10**12)
-    types = (int, float) if ours in ("rope_theta", "norm_eps") else (int,)
+    limit = LIMITS.get(ours, OTHER_LIMIT)
+    types = (int, float) if ours in REAL_NUMBERS else (int,)
     is_valid, needed = (
         type(value) in types and 0 < value <= limit,
         f"a positive number up to {limit:,}",

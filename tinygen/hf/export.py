@@ -1,26 +1,21 @@
 """Writes a model out for other programs, with nothing of its run: no state, corpus or paths."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, get_args
 
 from tinygen import files, formatting
+from tinygen.config.load import HUB_PREFIX
 from tinygen.config.schema import ExportFormat, FloatType
 from tinygen.errors import UsageError
 from tinygen.hf.architectures import ARCHITECTURES
-from tinygen.hf.folder import (
-    INDEX_FILE,
-    SMALL_FILES,
-    WEIGHTS_FILE,
-    ModelFolder,
-    model_files,
-    read_decoder,
-)
+from tinygen.hf.folder import INDEX_FILE, WEIGHTS_FILE, ModelFolder, model_files, read_decoder
+from tinygen.hf.metadata import CARD_FILE, UNNAMED_BASE, WRITTEN_FILES
 
 FORMAT_BY_SUFFIX: dict[str, ExportFormat] = {"": "hf", ".gguf": "gguf"}
-CARD_FILE = "README.md"
-EXPORTED_FILES = (CARD_FILE, WEIGHTS_FILE, *SMALL_FILES)
-UNNAMED_BASE = "another model"  # a base on the user's disk, whose path is not for sharing
+EXPORTED_FILES = (CARD_FILE, WEIGHTS_FILE, *WRITTEN_FILES)
 CARD = """\
 ---
 {{ card_data }}
@@ -30,7 +25,8 @@ CARD = """\
 
 A decoder-only transformer, {{ origin }}.
 It writes {{ writes }}.
-It does not follow instructions, and it may repeat passages of what it was trained on.
+It {% if not has_chat_template %}does not follow instructions, and it {% endif %}\
+may repeat passages of what it was trained on.
 
 | | |
 |---|---|
@@ -45,13 +41,9 @@ tinygen sample MODEL --prompt "{{ prompt }}"
 ```
 
 ```python
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import pipeline
 
-tokenizer = AutoTokenizer.from_pretrained(MODEL)
-model = AutoModelForCausalLM.from_pretrained(MODEL)
-inputs = tokenizer("{{ prompt }}", return_tensors="pt")
-ids = model.generate(**inputs, max_new_tokens=None, max_length={{ length }})
-print(tokenizer.decode(ids[0], skip_special_tokens=True))
+print(pipeline("text-generation", MODEL)("{{ prompt }}")[0]["generated_text"])
 ```
 """
 
@@ -69,13 +61,11 @@ def export_folder(model: ModelFolder, out: Path, facts: Mapping[str, str]) -> No
 
 
 def export_gguf(model: ModelFolder, out: Path, dtype: FloatType) -> None:
-    from tinygen.hf.gguf import refuse_if_misread, write_gguf
+    from tinygen.hf.gguf import write_gguf
 
     _refuse_source(out, model.path)
-    refuse_if_misread(model.tokenizer, model.metadata.kind)
-    decoder = read_decoder(model.path)
     with files.staged(out) as draft:
-        write_gguf(draft, out.stem, decoder, model.tokenizer, model.metadata.kind, dtype)
+        write_gguf(draft, out.stem, model, dtype)
 
 
 def _model_card(name: str, model: ModelFolder, facts: Mapping[str, str]) -> str:
@@ -83,6 +73,11 @@ def _model_card(name: str, model: ModelFolder, facts: Mapping[str, str]) -> str:
 
     spec, kind, base = model.spec, model.metadata.kind, model.metadata.base_model
     origin = "trained with tinygen" if "Training steps" in facts else "exported with tinygen"
+    licence: dict[str, Any] = model.metadata.licence
+    if base or licence:
+        name_of_licence = licence.get("license_name") or licence.get("license")
+        stated = f" ({_plain(name_of_licence)})" if name_of_licence else ""
+        origin += f" from {base or UNNAMED_BASE}, whose licence{stated} applies"
     sizes = {
         "Architecture": f"`{ARCHITECTURES[spec.arch].class_name}`",
         "Parameters": f"{spec.parameters:,}",
@@ -96,32 +91,51 @@ def _model_card(name: str, model: ModelFolder, facts: Mapping[str, str]) -> str:
             pipeline_tag="text-generation",
             tags=["tinygen"],
             base_model=None if base == UNNAMED_BASE else base,
+            **licence,
         ),
         template_str=CARD,
-        title=re.sub(r"[^\w .-]+", " ", name),  # nothing that Markdown would act on
-        origin=origin + (f" from {base}, whose licence applies" if base else ""),
+        title=_plain(name),
+        origin=origin,
         writes=kind.writes,
         facts={**sizes, **facts},
         prompt="" if kind.is_records else "this is a",
-        length=min(spec.seq_len, 100),
+        has_chat_template=bool(model.metadata.chat_template),
     )
     return f"{card}\n"
 
 
+def _plain(text: str) -> str:
+    """With nothing that Markdown would act on."""
+    return re.sub(r"[^\w .-]+", " ", text)
+
+
 def format_for(out: Path, asked: ExportFormat | None, dtype: FloatType) -> ExportFormat:
+    if (name := out.as_posix()).startswith(HUB_PREFIX):
+        repository = formatting.argument(Path(name.removeprefix(HUB_PREFIX).lstrip("/")))
+        raise UsageError(
+            f"{name} is a name on the Hugging Face Hub, and tinygen uploads nothing. Export with "
+            f"--out my-model, and then run: hf upload {repository} my-model"
+        )
     chosen = asked or FORMAT_BY_SUFFIX.get(out.suffix.lower())
     if chosen is None:
         raise UsageError(f"The name {out} does not tell the format. Add --format hf or gguf.")
-    if (chosen, dtype) not in (("hf", "f32"), ("gguf", "f32"), ("gguf", "f16")):
+    if (chosen, dtype) not in {("hf", "f32"), *(("gguf", each) for each in get_args(FloatType))}:
         raise UsageError(
-            f"Export writes hf in f32, or gguf in f32 or f16; not {chosen} in {dtype}."
+            f"Export writes hf in f32, or gguf in f32, f16 or q8_0; not {chosen} in {dtype}."
         )
     return chosen
 
 
 def refuse_to_overwrite(out: Path, is_folder: bool, force: bool) -> None:
     """Not even --force replaces part of a run."""
-    place, exists = out.resolve(), out.exists() or out.is_symlink()
+    # Unlike Path.resolve, realpath goes as far as it can into a loop of links.
+    place, exists = Path(os.path.realpath(out)), out.exists()
+    for path in (out, *out.parents):
+        if path.is_symlink() and not path.exists():
+            raise UsageError(
+                f"{path} is a symbolic link that loops or leads nowhere. Remove it, or name "
+                "another --out."
+            )
     for path in (place, *place.parents):
         if files.is_checkpoint(path) or (exists and files.is_run(path)):
             raise UsageError(f"{out} belongs to a run or a checkpoint. Name an --out outside it.")

@@ -1,56 +1,71 @@
 """A model as one GGUF file, for llama.cpp and the programs built on it."""
 
-import json
-from collections.abc import Iterator
+import math
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
-from gguf import MODEL_ARCH_NAMES, GGUFWriter, LlamaFileType, TokenType, get_tensor_name_map
-from tokenizers.pre_tokenizers import ByteLevel
+from gguf import (
+    MODEL_ARCH_NAMES,
+    GGMLQuantizationType,
+    GGUFWriter,
+    LlamaFileType,
+    get_tensor_name_map,
+    quantize,
+)
 from torch import Tensor
+from torch.nn import functional as F
 
 from tinygen.config.schema import FloatType
-from tinygen.data.kinds import Kind
-from tinygen.data.tokenizer import SEPARATOR, Tokenizer
 from tinygen.errors import TinygenError
 from tinygen.hf.architectures import ARCHITECTURES, named_weights
-from tinygen.model.decoder import Decoder, ModelSpec
+from tinygen.hf.folder import ModelFolder, read_decoder
+from tinygen.hf.gguf_tokenizer import add_tokenizer, has_new_end_token, rules_name
+from tinygen.hf.metadata import UNNAMED_BASE, Metadata
+from tinygen.model.decoder import Decoder, ModelSpec, RotaryPositions
 
-FILE_TYPES = {"f32": LlamaFileType.ALL_F32, "f16": LlamaFileType.MOSTLY_F16}
-UNUSED_BYTE = "ÿ"  # 0xFF, which UTF-8 never has
-HARMLESS_MERGE = f"{UNUSED_BYTE} {UNUSED_BYTE}"  # llama.cpp refuses an empty list
-RECORD_START = "<|record|>"
+Tensors = dict[str, Tensor]  # by llama.cpp's names
+
+EMBEDDING, OUTPUT, OUTPUT_NORM = "token_embd.weight", "output.weight", "output_norm.weight"
+FILE_TYPES = {
+    "f32": LlamaFileType.ALL_F32,
+    "f16": LlamaFileType.MOSTLY_F16,
+    "q8_0": LlamaFileType.MOSTLY_Q8_0,
+}
+BLOCK = 32  # weights that share a scale in q8_0
+NEVER = -1e4  # a weight that rules a token out, and that f16 can hold
+FAINT = 2**-12  # too small to move a norm, and large enough for f16
 
 
-def write_gguf(
-    path: Path, name: str, decoder: Decoder, tokenizer: Tokenizer, kind: Kind, dtype: FloatType
-) -> None:
-    spec = decoder.spec
-    arch = ARCHITECTURES[spec.arch].gguf_name
-    writer = GGUFWriter(path, arch)
+def write_gguf(path: Path, name: str, model: ModelFolder, dtype: FloatType) -> None:
+    rules = rules_name(model.tokenizer)  # it may refuse, so before the weights are read
+    tensors = _tensors(read_decoder(model.path))
+    suppressed = _fit_to_vocabulary(tensors, model)
+    if suppressed:
+        _suppress(tensors, model.spec, suppressed)
+
+    writer = GGUFWriter(path, ARCHITECTURES[model.spec.arch].gguf_name)
     writer.add_name(name)
     writer.add_file_type(FILE_TYPES[dtype])
-    _add_spec(writer, spec)
-    _add_vocabulary(writer, tokenizer, kind, spec.vocab_size)
-
-    [arch_id] = (key for key, value in MODEL_ARCH_NAMES.items() if value == arch)
-    names = get_tensor_name_map(arch_id, spec.layers)
-    tensors = {
-        str(names.get_name(theirs, try_suffixes=(".weight", ".bias"))): weight
-        for theirs, weight in named_weights(decoder, as_stored=False).items()
-    }
-    if kind.is_records:
-        tensors |= _record_embeddings(decoder, tokenizer)
+    _add_credit(writer, model.metadata)
+    _add_spec(writer, replace(model.spec, width=tensors[EMBEDDING].size(1)))
+    add_tokenizer(writer, model.tokenizer, model.metadata, rules)
     for tensor_name, tensor in tensors.items():
-        stored = _halved(tensor_name, tensor) if dtype == "f16" else tensor
-        writer.add_tensor(tensor_name, stored.numpy())
+        _add_tensor(writer, tensor_name, tensor, dtype)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
     finally:
         writer.close()
+
+
+def _add_credit(writer: GGUFWriter, metadata: Metadata) -> None:
+    for key, value in metadata.licence.items():
+        writer.add_string(f"general.{key.replace('_', '.')}", value)
+    if metadata.base_model and metadata.base_model != UNNAMED_BASE:
+        writer.add_base_model_count(1)
+        writer.add_base_model_name(0, metadata.base_model)
 
 
 def _add_spec(writer: GGUFWriter, spec: ModelSpec) -> None:
@@ -67,82 +82,90 @@ def _add_spec(writer: GGUFWriter, spec: ModelSpec) -> None:
     add_eps(spec.norm_eps)
     if spec.positions == "rotary":
         writer.add_rope_freq_base(spec.rope_theta)
+        writer.add_rope_dimension_count(spec.head_size)
 
 
-def _halved(name: str, tensor: Tensor) -> Tensor:
-    if tensor.ndim == 1 or name.startswith("position_embd"):  # llama.cpp wants these in f32
-        return tensor
-    if (half := tensor.half()).isinf().any():
-        raise TinygenError(f"{name} has values too large for f16. Use --dtype f32.")
-    return half
+def _add_tensor(writer: GGUFWriter, name: str, tensor: Tensor, dtype: FloatType) -> None:
+    if dtype == "f32" or tensor.ndim == 1 or name.startswith("position_embd"):
+        writer.add_tensor(name, tensor.numpy())  # llama.cpp wants those two kinds in f32
+    elif (half := tensor.half()).isinf().any():
+        raise TinygenError(f"{name} has values too large for {dtype}. Use --dtype f32.")
+    elif dtype == "f16" or tensor.size(1) % BLOCK:
+        writer.add_tensor(name, half.numpy())
+    else:
+        q8_0 = GGMLQuantizationType.Q8_0
+        writer.add_tensor(name, quantize(tensor.numpy(), q8_0), raw_dtype=q8_0)
 
 
-def refuse_if_misread(tokenizer: Tokenizer, kind: Kind) -> None:
-    """llama.cpp has GPT-2's rules built in, and takes only the tokens and merges from the file."""
-    if reason := next(_departures_from_gpt2(tokenizer, kind), None):
-        raise TinygenError(
-            f"llama.cpp would misread this model's tokenizer: {reason}. Export it with "
-            "--format hf. A text model trained with tokenizer.kind bpe or char exports to both."
-        )
+def _tensors(decoder: Decoder) -> Tensors:
+    spec, tensors = decoder.spec, {}
+    entry = ARCHITECTURES[spec.arch]
+    [arch_id] = (key for key, value in MODEL_ARCH_NAMES.items() if value == entry.gguf_name)
+    names = get_tensor_name_map(arch_id, spec.layers)
+    for theirs, weight in named_weights(decoder, as_stored=False).items():
+        name = str(names.get_name(theirs, try_suffixes=(".weight", ".bias")))
+        tensors[name] = weight
+        if entry.gguf_interleaves_rotary and name.endswith(("attn_q.weight", "attn_k.weight")):
+            halves = weight.view(-1, 2, spec.head_size // 2, spec.width)  # (H, 2, D / 2, C)
+            tensors[name] = halves.transpose(1, 2).reshape(weight.shape)
+    if spec.rope_scaling:
+        tensors["rope_freqs.weight"] = spec.rope_scaling.slowdown(RotaryPositions.inv_freq(spec))
+    return tensors
 
 
-def _add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, kind: Kind, size: int) -> None:
-    """`size` is the embedding's, which may have rows to spare."""
-    tokens = [f"[PAD{i}]" for i in range(size)]
-    types = [TokenType.UNUSED] * size
-    for name, i in tokenizer.vocab.items():
-        tokens[i], types[i] = name, TokenType.NORMAL
-    for i, added in tokenizer.backend.get_added_tokens_decoder().items():
-        types[i] = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
-    merges = json.loads(tokenizer.to_json())["model"]["merges"]
-    if kind.is_records:  # see `_record_embeddings`
-        tokens[tokenizer.separator] = RECORD_START
-        tokens.append(SEPARATOR)
-        types.append(TokenType.CONTROL)
-
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")  # with any other, the file loads and gives wrong ids
-    writer.add_token_list(tokens)
-    writer.add_token_types(types)
-    writer.add_token_merges([" ".join(pair) for pair in merges] or [HARMLESS_MERGE])
-    writer.add_bos_token_id(tokenizer.separator)
-    writer.add_eos_token_id(tokens.index(SEPARATOR))
-    writer.add_add_bos_token(kind.is_records)
+def _fit_to_vocabulary(tensors: Tensors, model: ModelFolder) -> list[int]:
+    """Leave one row for each of the file's tokens, and return those that must not be drawn."""
+    size, separator = model.tokenizer.vocab_size, model.tokenizer.separator
+    suppressed = [token for token in model.metadata.suppressed_tokens if token < size]
+    rows = [*range(size)]  # an embedding may be padded with more
+    if has_new_end_token(model.tokenizer, model.metadata):
+        rows.append(separator)
+        suppressed.append(separator)
+    if rows != [*range(model.spec.vocab_size)]:
+        tensors |= {name: tensors[name][rows] for name in (EMBEDDING, OUTPUT) if name in tensors}
+    return suppressed
 
 
-def _record_embeddings(decoder: Decoder, tokenizer: Tokenizer) -> dict[str, Tensor]:
-    """llama.cpp stops at once if a prompt ends in the end token, and a record's empty prompt is
-    just that. So for records, the separator only opens one, and a new last token ends it."""
-    read, predicted = (
-        torch.cat([weight, weight[None, tokenizer.separator]]).detach()
-        for weight in (decoder.embedding.weight, decoder.output_weight)
-    )
-    predicted[tokenizer.separator] = predicted[tokenizer.vocab[UNUSED_BYTE]]  # never expected
-    return {"token_embd.weight": read, "output.weight": predicted}
+def _suppress(tensors: Tensors, spec: ModelSpec, tokens: list[int]) -> None:
+    """GGUF has no list of tokens that must not be drawn. So their logits get a large negative
+    bias, and the others stay as they were. Only Qwen2 has a place for that. For the rest, it is a
+    weight on a part of the last hidden state that is made to be positive, whatever the text."""
+    bias = torch.zeros(len(tensors[EMBEDDING]))
+    bias[tokens] = NEVER
+    if spec.arch == "qwen2":
+        tensors["output.bias"] = bias
+    elif spec.norm == "layer":
+        _bias_by_mean(tensors, bias)
+    else:
+        _bias_by_new_channels(tensors, bias)
 
 
-def _departures_from_gpt2(tokenizer: Tokenizer, kind: Kind) -> Iterator[str]:
-    rules: dict[str, Any] = json.loads(tokenizer.to_json())
-    model, splitter = rules["model"], rules["pre_tokenizer"] or {}
-    if model["type"] != "BPE":
-        units = "whole words" if model["type"] == "WordLevel" else model["type"]
-        yield f"it uses {units}, not byte-level BPE"
-    if rules["normalizer"]:
-        yield f"it first rewrites the text ({rules['normalizer']['type']})"
-    if splitter.get("type") != "ByteLevel" or not splitter["use_regex"]:
-        yield "it does not split text into bytes by GPT-2's pattern"
-    if splitter["add_prefix_space"]:
-        yield "it puts a space before the text"
-    if not tokenizer.vocab.keys() >= set(ByteLevel.alphabet()):
-        yield "some bytes have no token"
-    for option in ("ignore_merges", "continuing_subword_prefix", "end_of_word_suffix"):
-        if model[option]:
-            yield f"it sets {option}"
-    for added in rules["added_tokens"]:
-        if added["lstrip"] or added["rstrip"] or added["single_word"]:
-            yield f"its token {added['content']!r} depends on the spaces around it"
-    opening = [tokenizer.separator] if kind.is_records else []
-    if tokenizer.encode_prompt("a") != opening + tokenizer.encode("a"):
-        yield "it adds tokens of its own to a prompt"
-    if not tokenizer.lossless:
-        yield "its tokens do not decode as the bytes that they stand for"
+def _bias_by_mean(tensors: Tensors, bias: Tensor) -> None:
+    """A LayerNorm with a gain and a shift of one gives channels whose mean is always one. Its own
+    gain and shift move into the output layer, where a row's sum then acts as a bias."""
+    output, gain = tensors.get(OUTPUT, tensors[EMBEDDING]), tensors[OUTPUT_NORM]
+    scaled, bias = output * gain, bias + output @ tensors["output_norm.bias"]
+    tensors[OUTPUT] = scaled + (bias / len(gain) - scaled.mean(dim=1))[:, None]
+    tensors[OUTPUT_NORM] = tensors["output_norm.bias"] = torch.ones_like(gain)
+
+
+def _bias_by_new_channels(tensors: Tensors, bias: Tensor) -> None:
+    """The residual stream gains a block of channels. Every embedding puts a faint constant there,
+    no layer reads or writes them, and the last norm amplifies them for the output layer."""
+    tensors.setdefault(OUTPUT, tensors[EMBEDDING])
+    # The other channels grow by this much, so that a mean square over all of them is unchanged.
+    growth = math.sqrt(1 + BLOCK / tensors[EMBEDDING].size(1))
+    for name, tensor in tensors.items():
+        match name.split(".")[-2]:
+            case "token_embd":
+                tensors[name] = F.pad(tensor * growth, (0, BLOCK), value=FAINT)
+            case "attn_norm" | "ffn_norm":
+                tensors[name] = F.pad(tensor / growth, (0, BLOCK))
+            case "attn_q" | "attn_k" | "attn_v" | "ffn_gate" | "ffn_up":
+                tensors[name] = F.pad(tensor, (0, BLOCK))
+            case "attn_output" | "ffn_down":
+                tensors[name] = F.pad(tensor * growth, (0, 0, 0, BLOCK))
+            case "output_norm":
+                tensors[name] = F.pad(tensor / growth, (0, BLOCK), value=1 / FAINT)
+            case "output":
+                tensors[name] = torch.cat([tensor, bias[:, None].expand(-1, BLOCK)], dim=1)

@@ -1,4 +1,7 @@
-"""Downloads `hf:OWNER/NAME` into Hugging Face's cache: settings, tokenizer and safetensors only."""
+"""Downloads `hf:OWNER/NAME` into Hugging Face's cache: settings, card, tokenizer and weights.
+
+Of weights, only safetensors are fetched.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -13,7 +16,8 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from tinygen.config.load import HUB_PREFIX
 from tinygen.errors import TinygenError, UsageError
-from tinygen.hf.folder import CONFIG_FILE, INDEX_FILE, SMALL_FILES, WEIGHTS_FILE, read_spec
+from tinygen.hf.folder import INDEX_FILE, WEIGHTS_FILE, read_spec
+from tinygen.hf.metadata import CONFIG_FILE, READ_FILES
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +39,7 @@ def download(name: str) -> Path:
         if is_new := not any(folder.glob("*.safetensors")):
             log.info(f"Downloading {name}, which has {spec.parameters:,} parameters.")
         with nullcontext() if is_new else disable_progress_bars():
-            return Path(snapshot(allow_patterns=[*SMALL_FILES, *WEIGHT_PATTERNS]))
+            return Path(snapshot(allow_patterns=[*READ_FILES, *WEIGHT_PATTERNS]))
 
 
 @contextmanager

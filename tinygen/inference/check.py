@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from tinygen.model.devices import DTYPES, autocast
 CUTS_FLOPS = 1.5e11  # every cut is tried if that takes no more than a few seconds
 MIN_CUTS = 4
 MAX_TOKENS = 1024
+MAX_LOGITS = 1 << 26  # so fewer tokens, with a very large vocabulary
 SHORT_TOKENS = 96  # for the tests that go one token at a time
 TOLERANCE = 2e-3  # nats. In fp32, a change of shape rounds sums in another order, and no more.
 GPU_EPSILONS = 8  # on a GPU, outputs may differ by this many times the precision's epsilon
@@ -33,7 +35,8 @@ class Finding(NamedTuple):
 
 def check(decoder: Decoder, text: Tokens | None, precisions: Sequence[Precision]) -> list[Finding]:
     """`precisions` are those of training. Sampling and scoring are always in fp32."""
-    ids = _ids(decoder, text, min(decoder.spec.seq_len, MAX_TOKENS))
+    spec = decoder.spec
+    ids = _ids(decoder, text, min(spec.seq_len, MAX_TOKENS, MAX_LOGITS // spec.vocab_size))
     short = ids[:, :SHORT_TOKENS]
     stepwise = logits_one_at_a_time(decoder, short)
     return [
@@ -53,7 +56,7 @@ def logits_one_at_a_time(decoder: Decoder, ids: Tensor) -> Tensor:
 
 def _future(decoder: Decoder, ids: Tensor, precisions: Sequence[Precision]) -> Finding:
     length = ids.size(1)
-    pass_flops = length * decoder.spec.flops_per_token / 3
+    pass_flops = length * replace(decoder.spec, seq_len=length).flops_per_token / 3
     count = max(MIN_CUTS, int(CUTS_FLOPS / len(precisions) / pass_flops))
     cuts = sorted({*np.linspace(1, length - 1, min(count, length)).round().astype(int).tolist()})
     claim = "Later tokens change nothing earlier"

@@ -95,6 +95,11 @@ def _give_notices(
     if tokenizer.unknown is not None and (words := tokenizer.unknown_words(text)):
         named = formatting.listing([formatting.excerpt(word) for word in words], most=10)
         log.warning(f"Unknown words, which the model cannot tell apart: {named}")
+    if characters := tokenizer.unspellable(text):
+        named = formatting.listing([ascii(character) for character in characters], most=10)
+        log.warning(
+            f"The model's tokenizer cannot spell these, so the model never sees them: {named}"
+        )
     if tokenizer.lossless and (characters := tokenizer.foreign_characters(text, suppressed)):
         named = formatting.listing([repr(character) for character in characters], most=10)
         log.warning(f"Not in the training text, so what follows may be poor: {named}")
@@ -110,9 +115,9 @@ class Sampler:
         seeds: Sequence[np.random.SeedSequence],
         vocab_size: int,
         suppressed_tokens: list[int],
-        separator: int,
+        end_tokens: list[int],
     ) -> None:
-        self.separator = separator
+        self.end_tokens = end_tokens
         self.min_tokens = np.array([prompt.min_tokens for prompt in prompts])  # before each may end
         self.sampling = sampling
         self.streams = [np.random.default_rng(seed) for seed in seeds]
@@ -134,7 +139,7 @@ class Sampler:
         )
         self.next_logit_bias = self.logit_bias
         if self.min_tokens.any():
-            logits[self.min_tokens > 0, self.separator] = -np.inf
+            logits[self.min_tokens.nonzero()[0][:, None], self.end_tokens] = -np.inf
             self.min_tokens -= self.min_tokens > 0
         tokens: list[int]
         if self.sampling.is_greedy:
@@ -196,13 +201,13 @@ def _decode_until_full(
 ) -> Iterator[list[int]]:
     ids, segments = _pad_left(contexts, decoder)
     cache = decoder.new_cache()
-    for keys in range(ids.size(1), decoder.spec.seq_len + 1):
-        logits = decoder(
-            ids, None if segments is None else segments[:, :keys], cache, last_only=True
-        )
+    for _ in range(ids.size(1), decoder.spec.seq_len + 1):
+        logits = decoder(ids, segments, cache, last_only=True)
         tokens = choose(logits[:, 0].cpu().double().numpy())
         yield tokens
         ids = torch.tensor(tokens, device=decoder.device)[:, None]  # (B, 1)
+        if segments is not None:
+            segments = torch.cat([segments, segments[:, -1:]], dim=1)
 
 
 def _pad_left(contexts: list[list[int]], decoder: Decoder) -> tuple[Tensor, Tensor | None]:
@@ -211,16 +216,21 @@ def _pad_left(contexts: list[list[int]], decoder: Decoder) -> tuple[Tensor, Tens
     ids = torch.tensor(rows, device=decoder.device)  # (B, T)
     if min(lengths) == max(lengths):
         return ids, None
-    return ids, masks.left_padding(lengths, decoder.spec.seq_len).to(decoder.device)
+    return ids, masks.left_padding(lengths, max(lengths)).to(decoder.device)
 
 
 class Continuation:
     """One sample's text, as its tokens arrive."""
 
     def __init__(
-        self, prompt: Prompt, tokenizer: Tokenizer, stops: Sequence[str], max_tokens: int
+        self,
+        prompt: Prompt,
+        tokenizer: Tokenizer,
+        stops: Sequence[str],
+        max_tokens: int,
+        end_tokens: list[int],
     ) -> None:
-        self.separator = tokenizer.separator
+        self.end_tokens = end_tokens
         self.stops = stops
         self.tokens_left = max_tokens
         self.reason: Reason | None = None
@@ -233,7 +243,7 @@ class Continuation:
     def add(self, token: int) -> str:
         """The text that is now certain. `reason` is set once the sample is over."""
         self.tokens_left -= 1
-        if token == self.separator:
+        if token in self.end_tokens:
             self.reason = "end"
             return self._release(self.stream.flush())
         text = self.stream.add(token)

@@ -13,7 +13,8 @@ from tinygen.data.kinds import Kind
 from tinygen.data.tokenizer import Tokenizer
 from tinygen.data.tokens import Tokens, chunks_of, encode_in_memory
 from tinygen.errors import TinygenError
-from tinygen.hf.folder import Metadata, read_decoder
+from tinygen.hf.folder import read_decoder
+from tinygen.hf.metadata import Metadata
 from tinygen.inference.sampling import (
     Continuation,
     Prompt,
@@ -32,6 +33,7 @@ Echo = Callable[[str, str, bool], None]  # a sample's prompt, more of its text, 
 
 MAX_BATCH_TOKENS = 32_768
 MAX_CACHE_BYTES = 1_500_000_000
+SHORT_SAMPLE_TOKENS = 512  # shorter samples get no larger a batch, whose logits take room too
 
 
 class Piece(NamedTuple):
@@ -100,7 +102,8 @@ class TextModel:
             for prompt in dict.fromkeys(prompts)
         }
         seeds = np.random.SeedSequence(sampling.seed)
-        size = samples_at_once(spec)
+        longest = max((len(prompt.ids) for prompt in prepared.values()), default=0)
+        size = samples_at_once(spec, longest + (sampling.max_tokens or self.metadata.max_tokens))
         for first in range(0, len(prompts), size):
             batch = [prepared[prompt] for prompt in prompts[first : first + size]]
             yield from _in_order(self._batch_pieces(batch, first, sampling, seeds), first)
@@ -120,12 +123,14 @@ class TextModel:
         self, prompts: list[Prompt], first: int, sampling: Sampling, seeds: np.random.SeedSequence
     ) -> Iterator[Piece]:
         vocab_size = self.decoder.spec.vocab_size
-        suppressed, separator = self.metadata.suppressed_tokens, self.tokenizer.separator
+        suppressed, ends = self.metadata.suppressed_tokens, self.metadata.end_tokens
         sampler = Sampler(
-            sampling, prompts, seeds.spawn(len(prompts)), vocab_size, suppressed, separator
+            sampling, prompts, seeds.spawn(len(prompts)), vocab_size, suppressed, ends
         )
         max_tokens = sampling.max_tokens or self.metadata.max_tokens
-        samples = [Continuation(p, self.tokenizer, sampling.stop, max_tokens) for p in prompts]
+        samples = [
+            Continuation(p, self.tokenizer, sampling.stop, max_tokens, ends) for p in prompts
+        ]
         for tokens in decode(self.decoder, [prompt.ids for prompt in prompts], sampler):
             for row, (sample, token) in enumerate(zip(samples, tokens, strict=True)):
                 if not sample.reason:
@@ -134,10 +139,11 @@ class TextModel:
                 return
 
 
-def samples_at_once(spec: ModelSpec) -> int:
-    """How many samples are drawn at once. The rest wait their turn."""
+def samples_at_once(spec: ModelSpec, tokens: int = SHORT_SAMPLE_TOKENS) -> int:
+    """How many samples of this length are drawn at once. The rest wait their turn."""
+    cached = min(spec.seq_len, max(tokens, SHORT_SAMPLE_TOKENS))
     token_bytes = 2 * 4 * spec.layers * spec.kv_heads * spec.head_size  # a key and a value, in fp32
-    return max(1, min(MAX_BATCH_TOKENS, MAX_CACHE_BYTES // token_bytes) // spec.seq_len)
+    return max(1, min(MAX_BATCH_TOKENS, MAX_CACHE_BYTES // token_bytes) // cached)
 
 
 def _in_order(pieces: Iterator[Piece], current: int) -> Iterator[Piece]:

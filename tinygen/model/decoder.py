@@ -22,6 +22,21 @@ LayerKind = Literal["attention"]
 
 
 @dataclass(frozen=True)
+class RopeScaling:
+    """How Llama 3 lengthened its context: by slowing the rotations that were already slow."""
+
+    factor: float
+    low_freq_factor: float  # with fewer turns than this in the old context, slowed by `factor`
+    high_freq_factor: float  # with more than this, left alone
+    original_max_position_embeddings: float  # the old context
+
+    def slowdown(self, inv_freq: Tensor) -> Tensor:
+        turns = self.original_max_position_embeddings * inv_freq / (2 * math.pi)
+        kept = (turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)
+        return 1 / (1 / self.factor + (1 - 1 / self.factor) * kept.clamp(0, 1))
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     arch: str  # how the model is saved; see `hf.architectures`. The decoder never reads it.
     vocab_size: int
@@ -37,6 +52,7 @@ class ModelSpec:
     norm_eps: float = 1e-5
     positions: Literal["rotary", "learned"] = "rotary"
     rope_theta: float = 10_000.0  # the slowest rotation takes about this many tokens a radian
+    rope_scaling: RopeScaling | None = None
     qk_norm: bool = False
     qkv_bias: bool = False
     bias: bool = False  # on the attention's output and in the MLP
@@ -83,16 +99,18 @@ class KVCache:
     The caller owns a list of these. The decoder itself keeps no state.
     """
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+    def __init__(self, max_length: int) -> None:
+        self.max_length = max_length
         self.length = 0
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Add (B, H, T, D) keys and values, and return all (B, H, S, D) so far."""
-        B, H, T, D = keys.shape
+        T = keys.size(2)
         if self.length == 0:
-            self.keys = keys.new_empty(B, H, self.capacity, D)
-            self.values = values.new_empty(B, H, self.capacity, D)
+            self.keys, self.values = keys[:, :, :0], values[:, :, :0]
+        if self.length + T > self.keys.size(2):  # doubling keeps copies rare
+            room = min(2 * (self.length + T), self.max_length) - self.keys.size(2)
+            self.keys, self.values = (F.pad(x, (0, 0, 0, room)) for x in (self.keys, self.values))
         self.keys.narrow(2, self.length, T).copy_(keys)
         self.values.narrow(2, self.length, T).copy_(values)
         self.length += T
@@ -126,19 +144,19 @@ class LearnedPositions(nn.Module):
 class RotaryPositions(nn.Module):
     """RoPE: turn queries and keys by position, so that their product depends on distance alone."""
 
-    cos: Tensor
-    sin: Tensor
+    frequencies: Tensor
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        angles = torch.arange(spec.seq_len)[:, None] * self.inv_freq(spec)  # (seq_len, D / 2)
-        cos, sin = angles.cos(), angles.sin()
-        self.register_buffer("cos", torch.cat([cos, cos], dim=-1), persistent=False)
-        self.register_buffer("sin", torch.cat([-sin, sin], dim=-1), persistent=False)
+        inv_freq = self.inv_freq(spec)
+        if spec.rope_scaling:
+            inv_freq = inv_freq / spec.rope_scaling.slowdown(inv_freq)
+        # The first channel of a pair takes its partner times minus the sine.
+        self.register_buffer("frequencies", torch.cat([-inv_freq, inv_freq]), persistent=False)
 
     def forward(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Rotation]:
-        rows = positions[:, None]  # (B, 1, T), so that all heads turn alike
-        return x, partial(self.rotate, cos=self.cos[rows], sin=self.sin[rows])
+        angles = positions[:, None, :, None] * self.frequencies  # (B, 1, T, D): heads turn alike
+        return x, partial(self.rotate, cos=angles.cos(), sin=angles.sin())
 
     @staticmethod
     def inv_freq(spec: ModelSpec) -> Tensor:

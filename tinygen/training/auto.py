@@ -19,8 +19,8 @@ from tinygen.data.split import MANY_FILES
 from tinygen.data.tokens import Tokens
 from tinygen.errors import UsageError
 from tinygen.hf.architectures import make_spec
-from tinygen.hf.export import UNNAMED_BASE
-from tinygen.hf.folder import DEFAULT_MAX_TOKENS, Metadata, ModelFolder
+from tinygen.hf.folder import ModelFolder
+from tinygen.hf.metadata import DEFAULT_MAX_TOKENS, Metadata
 from tinygen.model.decoder import ModelSpec
 from tinygen.model.devices import fastest_precision, pick_device
 from tinygen.model.init import MIN_CODE_SIZE, code_size
@@ -120,8 +120,8 @@ def model_metadata(corpus: Corpus, base: ModelFolder | None = None) -> Metadata:
 
     room = 2 * int(tokens.lengths().max()) if kind.is_records else 0
     max_tokens = max(DEFAULT_MAX_TOKENS, min(room, MAX_RECORD_SAMPLE_TOKENS))
-    base_model = (base.metadata.base_model or UNNAMED_BASE) if base else None
-    return Metadata(kind, sorted(suppressed), max_tokens, base_model)
+    own = Metadata(kind, sorted(suppressed), [tokenizer.separator], max_tokens)
+    return own.inheriting(base.metadata) if base else own
 
 
 def _choose_model(settings: Settings, corpus: Corpus, flops: float) -> ModelSpec:

@@ -18,7 +18,8 @@ from tinygen.config.schema import Config
 from tinygen.data.corpus import BaseTokenizer, Corpus, prepare
 from tinygen.data.download import Progress
 from tinygen.errors import NoSuchModelError, TinygenError, UsageError
-from tinygen.hf.folder import TOKENIZER_FILE, ModelFolder, read_decoder
+from tinygen.hf.folder import ModelFolder, read_decoder
+from tinygen.hf.metadata import TOKENIZER_FILE
 from tinygen.inference.text_model import TextModel
 from tinygen.model.devices import cpu_has_bf16, pick_device, place
 from tinygen.runs.find import list_runs, locate, read_best
@@ -205,6 +206,7 @@ def base_tokenizer(base: ModelFolder | None) -> BaseTokenizer | None:
         base.path / TOKENIZER_FILE,
         base.metadata.kind,
         base.tokenizer.split_special_tokens,
+        base.tokenizer.separator_text,
         max(affordable, LEAST_HELD_OUT_BYTES),
     )
 
