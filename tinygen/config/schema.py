@@ -160,6 +160,12 @@ class DataConfig(Section):
         """The default does not count, as every stored config has it, whatever its corpus."""
         return self.fields != (DEFAULT_FIELD,)
 
+    @field_validator("separator", mode="before")
+    @classmethod
+    def _keeps_its_brackets(cls, value: Any) -> Any:
+        """To YAML, [SEP] is a list."""
+        return f"[{value[0]}]" if isinstance(value, list) and len(value) == 1 else value
+
     @field_validator("sha256")
     @classmethod
     def _is_digest(cls, digest: str | None) -> str | None:

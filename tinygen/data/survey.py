@@ -52,8 +52,9 @@ def survey(sources: Sources, data: DataConfig, progress: Progress) -> Survey:
         )
     unusable = [str(error) for error in surveyor.unusable]
     if unusable and (not train or (sources.val and not val)):
-        if len(unusable) == 1 and sources.kind is not MUSIC:  # it gives advice of its own
-            raise TinygenError(unusable[0], surveyor.unusable[0].key)
+        if sources.kind is not MUSIC:  # these each give advice of their own
+            message = formatting.indented(unusable[0], unusable[1:], most=4)
+            raise TinygenError(message, surveyor.unusable[0].key)
         side = "data.val_source" if train else "data.source"
         heading = f"No file of {side} is usable. Get fresh copies of these, or give others:"
         raise TinygenError(formatting.indented(heading, unusable))
@@ -63,7 +64,7 @@ def survey(sources: Sources, data: DataConfig, progress: Progress) -> Survey:
     if train and data.separator and not surveyor.notes.separators:
         raise TinygenError(
             f"data.separator is {formatting.excerpt(data.separator)}, which is nowhere in the "
-            "corpus. Spell it as the files do, or remove it.",
+            "corpus. Spell it as the files do, or remove data.separator.",
             key="data.separator",
         )
     plain = [measured for measured in train if measured.source.format == "text"]

@@ -128,7 +128,7 @@ def telegram_messages(path: Path, data: DataConfig) -> Iterator[Message]:
             is_export = True
             for _ in cursor.members():
                 item = cursor.value()
-                is_message = isinstance(item, dict) and item.get("type", "message") == "message"
+                is_message = isinstance(item, dict) and item.get("type") != "service"
                 if is_message and (text := _without_entities(item.get("text")).strip()):
                     yield Message(str(item.get("from") or "Deleted Account"), text)
     if not is_export:

@@ -50,8 +50,12 @@ SURROUNDINGS = _words(
     """header footer aside banner contentinfo complementary search nav navbar menu sidebar
     breadcrumb breadcrumbs site-header site-footer cookie-banner cookie-notice skip-link"""
 )
+CONTAINERS = _words("div ul ol table form section header footer aside a")
 HIDDEN = re.compile(r"display:\s*none")
 SPACES = re.compile(r"[ \t\r\n\f]+")
+
+WORD_NOT_TEXT = _words("pPr del moveFrom Fallback rt")  # Fallback repeats a text box
+WORD_CHARACTERS = {"tab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
 
 
 class _Refused(Exception):
@@ -97,7 +101,7 @@ class _Target:
         self, parser_type: Any, blocks: Iterable[str | bytes], **options: Any
     ) -> Iterator[str]:
         parser = parser_type(target=self, huge_tree=True, **options)
-        parser.feed(b"")
+        parser.feed(b"")  # or an empty file could not be closed
         for block in blocks:
             parser.feed(block)
             yield self.take()
@@ -113,15 +117,16 @@ class _Html(_Target):
         self.is_web_page = is_web_page
         self.gap = ""  # what is owed before the next word
         self.has_text = self.has_main = False
-        self.may_have_main = is_web_page
-        self.main_depth = self.pre_depth = self.article_depth = 0
+        self.may_have_main = is_web_page  # until that is known, text is held back
+        self.main_depth = self.pre_depth = self.article_depth = 0  # 0 when outside of one
 
     def enter(self, tag: str, attributes: Mapping[str, str]) -> None:
         labels = {tag} & {"header", "footer", "aside"}
         if attributes:
             names = (attributes.get(name, "") for name in ("class", "role", "epub:type"))
             labels.update(" ".join(names).split())
-        surrounds = self.is_web_page and not (self.main_depth or self.article_depth)
+        is_within_text = self.main_depth or self.article_depth
+        surrounds = self.is_web_page and tag in CONTAINERS and not is_within_text
         is_left_out = (
             tag in NOT_TEXT
             or not NOT_TEXT_LABELS.isdisjoint(labels)
@@ -193,12 +198,8 @@ class _Html(_Target):
 class _Word(_Target):
     """A paragraph a line, and a table's row a line, with tabs between its cells."""
 
-    LEFT_OUT = _words("pPr del moveFrom Fallback rt")  # Fallback repeats a text box
-    CHARACTERS = (("tab", "\t"), ("br", "\n"), ("cr", "\n"), ("noBreakHyphen", "-"))
-
     def __init__(self) -> None:
         super().__init__()
-        self.characters = dict(self.CHARACTERS)
         self.is_text = self.is_hidden = False
         self.cells = 0  # how many are open
         self.gap = ""  # what is owed before more of a row
@@ -206,14 +207,14 @@ class _Word(_Target):
     def enter(self, tag: str, attributes: Mapping[str, str]) -> None:
         name = tag.rpartition("}")[2]
         self.is_text = name == "t"
-        if name in self.LEFT_OUT:
+        if name in WORD_NOT_TEXT:
             self.skip_depth = self.depth
         elif name == "vanish":
             self.is_hidden = not {"0", "false"} & {*attributes.values()}
         elif name == "tc":
             self.cells += 1
-        elif name in self.characters:
-            self.parts.append(self.characters[name])
+        elif name in WORD_CHARACTERS:
+            self.parts.append(WORD_CHARACTERS[name])
 
     def leave(self, tag: str) -> None:
         name = tag.rpartition("}")[2]
@@ -249,8 +250,8 @@ def _html(blocks: Iterable[str], is_web_page: bool) -> Iterator[str]:
 
 def read_epub(path: Path, data: DataConfig, notes: Notes) -> Iterator[str]:
     with _open_zip(path, "EPUB book") as archive:
-        notes.left_out["the book's markup and table of contents"] += 1
         yield from without_licence(_chapters(archive), notes)
+    notes.left_out["the book's markup and table of contents"] += 1
 
 
 def _chapters(archive: zipfile.ZipFile) -> Iterator[str]:
@@ -302,7 +303,6 @@ def read_docx(path: Path, data: DataConfig, notes: Notes) -> Iterator[str]:
     from lxml.etree import XMLParser
 
     with _open_zip(path, "Word document") as archive:
-        notes.left_out["the document's page headers, footnotes and comments"] += 1
         # Word on the web calls it document2.xml.
         names = (n for n in archive.namelist() if re.fullmatch(r"word/document\d*\.xml", n))
         name = next(names, "word/document.xml")
@@ -310,6 +310,7 @@ def read_docx(path: Path, data: DataConfig, notes: Notes) -> Iterator[str]:
         with archive.open(name) as raw:
             blocks = iter(partial(raw.read, BLOCK_CHARS), b"")
             yield from in_blocks(_Word().parse(XMLParser, blocks, resolve_entities=False))
+    notes.left_out["the document's page headers, footnotes and comments"] += 1
 
 
 def _index(archive: zipfile.ZipFile, name: str) -> Any:

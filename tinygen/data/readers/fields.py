@@ -12,7 +12,7 @@ from typing import Any
 from tinygen import formatting
 from tinygen.config.schema import DEFAULT_FIELD
 from tinygen.data.readers.text import MAX_RECORD_CHARS, Notes
-from tinygen.errors import TinygenError
+from tinygen.errors import TinygenError, UnusableFileError
 
 SAMPLE_ROWS = 20  # from which the fields that a file has are judged
 BROKEN, INCOMPLETE = "broken row", "incomplete row"
@@ -77,7 +77,8 @@ def records(
         raise no_field(f"{path}: there is no field {min(unseen)!r}", sample, without=fields)
     if not filled and _likeliest(sample, without=fields):
         problem = f"{', '.join(map(repr, fields))} is empty in all {formatting.count(total, 'row')}"
-        raise no_field(f"{path}: {problem}", sample, without=fields)
+        error = no_field(f"{path}: {problem}", sample, without=fields)
+        raise UnusableFileError(str(error), error.key)  # other files may have it filled
     notes.skipped += bad
     notes.examples = first | notes.examples
 
@@ -129,7 +130,7 @@ def lookup(row: Any, field: str) -> list[Any]:
     if isinstance(row, dict) and matching(list(row), field):  # a name may have dots of its own
         steps = [field]
     for step in steps:
-        if step.isdecimal() and values and isinstance(values[0], list):
+        if step.isdecimal() and all(isinstance(value, list) for value in values):
             values = [item for v in values for item in v[int(step) - 1 : int(step)]]
         else:
             objects = [value for value in _flattened(values) if isinstance(value, dict)]

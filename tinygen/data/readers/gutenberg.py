@@ -20,6 +20,7 @@ MARKER = re.compile(
     )""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
+TITLE = re.compile(r"(?i)\W*(the )?project gutenberg(['’]s| e-?book| e-?text)\b")
 CREDIT = re.compile(
     r"(?is)\s*(produced by|credits:|(this )?e-?(text|book) (was |has been )?(prepared|produced)"
     r"|this file was produced|transcribed (from|by)|(scanned|prepared)( and \w+)? by)"
@@ -29,7 +30,8 @@ PARAGRAPH = re.compile(r"(?:[ \t]*\n)*((?:[ \t]*\S.*\n){1,12})(?=[ \t]*\n)")
 
 
 def has_header(start: str) -> bool:
-    return any(marker.lastgroup != "end" for marker in MARKER.finditer("\n" + start))
+    markers = MARKER.finditer("\n" + start)
+    return bool(TITLE.match(start)) or any(marker.lastgroup != "end" for marker in markers)
 
 
 def read_book(path: Path, data: DataConfig, notes: Notes) -> Iterator[str]:

@@ -13,6 +13,7 @@ from tinygen.data.readers.tables import HEADER_LINES, is_table
 PLAIN_SUFFIXES = ("", ".txt", ".text", ".utf8", ".utf-8")
 JSON_OPENING = re.compile(r'\s*(\[\s*)?\{\s*"')
 HTML_OPENING = re.compile(r"(?i)\s*(<\?xml[^>]*>\s*)?<(!doctype html|html[\s>])")
+FIELD = " and name the one that holds the text in data.field"
 END_TOKEN = re.compile(r"(?i)<\|end[\w ]*\|>|</s>$|<eos>|^%$", re.MULTILINE)
 
 
@@ -32,7 +33,9 @@ def by_content(path: Path, by_name: Format, suffix: str, data: DataConfig) -> Fo
     # Every config has `field: text`, so that counts only where the file has such a field.
     if is_json and (data.has_field or f'"{field}":' in start) and not data.separator:
         return "json"
-    if is_table(_first_lines(start), None if data.has_field else field) and not data.separator:
+    lines = start.split("\n", HEADER_LINES)[:HEADER_LINES]
+    is_named = field.casefold() in "".join(lines).casefold() and is_table(lines, field)
+    if (is_named or (data.has_field and is_table(lines))) and not data.separator:
         return "csv"
     if HTML_OPENING.match(start):
         return "html"
@@ -41,10 +44,6 @@ def by_content(path: Path, by_name: Format, suffix: str, data: DataConfig) -> Fo
     if chats.is_whatsapp(start):
         return "whatsapp"
     return "gutenberg" if gutenberg.has_header(start) else "text"
-
-
-def _first_lines(start: str) -> list[str]:
-    return start.split("\n", HEADER_LINES)[:HEADER_LINES]
 
 
 def format_hint(start: str) -> str | None:
@@ -56,9 +55,12 @@ def format_hint(start: str) -> str | None:
         looks = "records that each end with a marker"
         advice = f'each as a record, add --set "data.separator={marker}"'
     elif JSON_OPENING.match(start):
-        looks, advice = "JSON", "its rows as records, add --set data.format=json"
+        looks, advice = "JSON", "one key's values as records, add --set data.format=json" + FIELD
     elif len(lines) >= 10 and all(lines[:10]) and is_table(lines[:10]):
-        looks, advice = "a table", "one column's cells as records, add --set data.format=csv"
+        looks, advice = (
+            "a table",
+            "one column's cells as records, add --set data.format=csv" + FIELD,
+        )
     elif len(lines) >= 20 and sum(map(_is_list_item, lines)) > 0.95 * len(lines):
         looks, advice = "a list", "each line as a record, add --set data.format=lines"
     else:

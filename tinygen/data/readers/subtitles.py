@@ -12,13 +12,13 @@ from tinygen.errors import UnusableFileError
 
 TIME = r"(?:(\d{1,4}):)?(\d\d?):(\d\d?)(?:[,.:](\d{1,3}))?"
 TIMING = re.compile(rf"\s*{TIME}\s*-->\s*{TIME}")
-OPENING = re.compile(rf"\s*(WEBVTT\b|\d+\s*\n{TIMING.pattern})")
+OPENING = re.compile(rf"\s*(WEBVTT\b|\d+ *\n{TIMING.pattern})")
 TAG = re.compile(
     r"(?i)<rt>[^<]*|</?(?:[ibuscv]|font|lang|ruby|rt|span|em|strong)(?:[ .][^<>]*)?>"
     r"|<[\d:.]{5,}>|\{\\[^{}]*\}|\{/?[ibu]\}"
 )
 LINE_BREAK = re.compile(r"(?i:<br ?/?>)|\\N|\n")
-COMMENT = re.compile(r"\n\n+(?:NOTE\b|STYLE\n|REGION\n).*(?:\n.+)*")
+COMMENT = re.compile(r"\n\n(?:NOTE\b|STYLE\n|REGION\n).*(?:\n.+)*")
 FLASH_SECONDS = 0.1  # a cue this brief is only there to scroll the one before
 
 

@@ -45,14 +45,17 @@ class Row:
 def read_table(path: Path, data: DataConfig, notes: Notes) -> Iterator[str]:
     csv.field_size_limit(max(MAX_RECORD_CHARS, csv.field_size_limit()))
     lines = read_lines(path, data.encoding)
-    top = list(islice(lines, SAMPLE_LINES))
-    if not any(map(_has_text, top)):
-        if not (rest := next(filter(_has_text, lines), None)):
-            return
-        top += [rest, *islice(lines, SAMPLE_LINES)]
+    top: list[str] = []
+    for line in lines:
+        top.append(line)
+        if _has_text(line):
+            break
+    else:
+        return
+    top += islice(lines, SAMPLE_LINES)
     header, fields = _find_header(top, data.fields, path, notes)
     body = top[header.end :]
-    is_quoted = header.delimiter != "\t" or not _has_bare_quotes(body, len(header.cells))
+    is_quoted = header.delimiter != "\t" or not _has_bare_quotes(top[header.start :])
     yield from records(_rows(chain(body, lines), header, fields, is_quoted), fields, path, notes)
 
 
@@ -104,12 +107,15 @@ def _broken(fault: str) -> Broken:
 
 
 def _are_whole_rows(lines: list[str], width: int) -> bool:
-    return all(line.count("\t") == width - 1 for line in lines if line)
+    """Whether each has every column, from a writer that does not quote every cell."""
+    is_even = all(line.count("\t") == width - 1 for line in lines if line)
+    return is_even and not QUOTED.fullmatch(lines[0].partition("\t")[0])
 
 
-def _has_bare_quotes(lines: list[str], width: int) -> bool:
+def _has_bare_quotes(lines: list[str]) -> bool:
     """Scripts write tab-separated files with no quoting, so that every quote is text."""
     cells = (cell for line in lines if '"' in line for cell in line.split("\t") if '"' in cell)
+    width = lines[0].count("\t") + 1
     return _are_whole_rows(lines, width) and not all(map(QUOTED.fullmatch, cells))
 
 
@@ -145,7 +151,7 @@ def _readings(top: list[str]) -> list[list[Row]]:
     lines = [line + "\n" for line in top[first : first + HEADER_LINES]]
     readings = []
     for delimiter in NO_DELIMITER + DELIMITERS:
-        is_bare = delimiter == "\t" and _has_bare_quotes(top[first:], top[first].count("\t") + 1)
+        is_bare = delimiter == "\t" and _has_bare_quotes(top[first:])
         reader = csv.reader(lines, delimiter=delimiter, quotechar=None if is_bare else '"')
         start, rows = first, []
         for cells in reader:
@@ -261,8 +267,11 @@ def is_table(lines: list[str], field: str | None = None) -> bool:
     """Whether these first lines are a table, with that field if one is given."""
     if not any(map(_has_text, lines)):
         return False
-    tables = filter(_is_regular, _readings(lines))
-    return any(field is None or rows[0].names(field) for rows in tables)
+    readings = _readings(lines)
+    headers = _headers(readings, field) if field else [rows[0] for rows in readings if rows]
+    return any(
+        _is_regular(rows[rows.index(row) :]) for row in headers for rows in readings if row in rows
+    )
 
 
 def _has_text(line: str) -> bool:
