@@ -24,7 +24,9 @@ Mask = NDArray[np.bool_]
 PASSAGE = 200  # letters, or about 45 words: a shorter repeat is an ordinary one
 STRIDE = 8  # letters between lookups, which is one 64-bit word
 SHORT, LONG = 24, 96  # letters in a shingle. In formulaic text, only long ones are distinctive.
-WINDOW = 48  # found shingles, of which a passage's worth must agree
+WINDOW = 48  # found shingles, of which ENOUGH must agree
+ENOUGH = (PASSAGE - SHORT) // STRIDE
+TELLING = 12  # are enough in a short record, or against text that is known to be repeated
 REACH = 700  # letters that a window may span
 DRIFT = 24  # letters by which edits may shift one text against the other, plus one in sixteen
 TEMPLATE_REACH = 4000  # letters
@@ -72,9 +74,13 @@ class PassageIndex:
         both = np.concatenate(short), np.concatenate(long)
         self.stock = np.concatenate([stock, *(self._templates(each, breaks) for each in both)])
         self.short, self.long = (_ShingleTable(each, np.isin(each, self.stock)) for each in both)
-        self.enough = (PASSAGE - SHORT) // STRIDE  # shingles, for a repeat
+        self.enough = ENOUGH  # shingles, for a repeat
         if not is_records:  # a held-out tail of a few lines has no room for a whole passage
             self.enough = max(6, min(self.enough, length // STRIDE * 2 // 5))
+
+    def look_harder(self) -> None:
+        """For excerpts that are known to be repeated, so that no heavily edited copy slips by."""
+        self.enough = min(self.enough, TELLING)
 
     def repeats(self, training: Iterable[Excerpt]) -> Iterator[tuple[Excerpt, bool]]:
         """What must leave this text for it to repeat nothing, and whether that is a whole record.
@@ -144,7 +150,7 @@ class PassageIndex:
         ends = np.minimum(
             offsets + REACH * self.step, np.where(is_whole, starts[1:], len(text))[owners]
         )
-        for_records = np.clip(np.diff(starts) // STRIDE // 3, self.enough // 2, self.enough)
+        for_records = np.clip(np.diff(starts) // STRIDE // 3, TELLING, ENOUGH)
         enough = np.where(is_whole, for_records, self.enough)[owners]
 
         def windows(values: Places, padding: int) -> Places:

@@ -242,7 +242,9 @@ class Split:
         self._place(kept)
         self.returned_bytes = sum(candidate.bytes for candidate in returned)
         if any(candidate.cost and candidate.is_long for candidate in kept):
-            lost = self._leave_out(self._index(kept), self._passages(self.survey.train))
+            index = self._index(kept)
+            index.look_harder()
+            lost = self._leave_out(index, self._passages(self.survey.train))
             if lost > self.total_chars / 2:  # costs are estimates, and low among many drafts
                 self._place([])
                 self.returned_bytes = sum(candidate.bytes for candidate in drawn)
