@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, 
 
 import tinygen
 from tinygen.data.corpus import Corpus
+from tinygen.inference import scoring
 
 TEXT = "we'LL 12345 <think>e\u0301<|im_end|><|eot_id|>.\n\n" + (INPUTS / "scripts.txt").read_text(
     "utf-8"
@@ -91,6 +92,22 @@ def test_every_command_takes_it(family, cli):
 def test_a_long_context_passes_the_checks(cli):
     save_family("model", "llama3")
     cli("check", "model")
+
+
+def test_a_long_context_is_scored_in_windows_and_costs_only_what_is_used(monkeypatch):
+    monkeypatch.setattr(scoring, "LOGITS_AT_ONCE", 100_000)
+    theirs = save_family("model", "llama3")
+    model, text = tinygen.load("model", "cpu"), prose(300)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        score = model.score(text)
+        model.generate_many(["a", "this is a"], max_tokens=5)
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < 2e6
+
+    ids = torch.tensor(model.tokenizer.encode_prompt(text))
+    assert 2048 < len(ids) < 4096
+    windows = (ids[None, :2049], ids[None, 2048:])
+    nats = sum(theirs(w, labels=w).loss.item() * (w.size(1) - 1) for w in windows)
+    assert score.loss == pytest.approx(nats / (len(ids) - 1), rel=1e-5)
 
 
 def test_any_of_its_end_tokens_ends_a_sample():

@@ -30,7 +30,14 @@ from tinygen.data.tokenizer import TextStream, Tokenizer
 from tinygen.data.tokens import Tokens
 from tinygen.hf.metadata import DEFAULT_MAX_TOKENS
 from tinygen.inference.check import Finding, check
-from tinygen.inference.scoring import BLOCK_BYTES, Compressed, compress, compress_primed, tensors_of
+from tinygen.inference.scoring import (
+    BLOCK_BYTES,
+    MAX_WINDOW,
+    Compressed,
+    compress,
+    compress_primed,
+    tensors_of,
+)
 from tinygen.inference.text_model import Sample, TextModel
 from tinygen.model.devices import precisions_to_check
 from tinygen.music.events import to_notes
@@ -160,9 +167,10 @@ def _as_samples(val: Tokens, tokenizer: Tokenizer) -> list[Sample]:
 def surprises(model: TextModel, tokens: Tokens, count: int) -> list[Surprise]:
     """Of the first `count` tokens, scored just as `eval` scores them."""
     decoder, scored = model.decoder, list[tuple[int, float]]()
-    for batch in scoring_batches(tokens, decoder.spec.seq_len, batch_size=1):
+    for batch in scoring_batches(tokens, min(decoder.spec.seq_len, MAX_WINDOW), batch_size=1):
         ids, segments, loss_mask = tensors_of(batch, decoder.device)
-        logits, targets = decoder(ids[:, :-1], segments)[loss_mask], ids[:, 1:][loss_mask]
+        hidden = decoder.hidden_states(ids[:, :-1], segments)[loss_mask][:count]
+        logits, targets = decoder.logits(hidden), ids[:, 1:][loss_mask][:count]
         nats = F.cross_entropy(logits, targets, reduction="none")
         scored += zip(targets.tolist(), nats.tolist(), strict=True)
         if len(scored) >= count:

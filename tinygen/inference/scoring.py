@@ -19,7 +19,9 @@ from tinygen.data.tokens import Tokens
 from tinygen.model.decoder import Decoder
 from tinygen.model.devices import to_device
 
+MAX_WINDOW = 2048  # a longer context would cost more for each token, and change a score little
 TOKENS_PER_BATCH = 2048
+LOGITS_AT_ONCE = 1 << 24
 RECORDS_AT_ONCE = 50_000  # packing them into sequences takes memory for each
 TOKENS_AT_ONCE = 1 << 16  # and so does decoding
 BLOCK_BYTES = 899_000  # bzip2 draws on nothing outside its block
@@ -46,12 +48,17 @@ def tensors_of(batch: Batch, device: torch.device) -> tuple[Tensor, Tensor | Non
 
 @torch.inference_mode()
 def summed_loss(decoder: Decoder, batch: Batch) -> float:
-    return decoder.loss(*tensors_of(batch, decoder.device)).item()
+    """As `Decoder.loss`, without all the logits at once."""
+    ids, segments, loss_mask = tensors_of(batch, decoder.device)
+    hidden = decoder.hidden_states(ids[:, :-1], segments)
+    size = max(1, LOGITS_AT_ONCE // decoder.spec.vocab_size)
+    chunks = (each.flatten(0, 1).split(size) for each in (hidden, ids[:, 1:], loss_mask))
+    return sum(decoder.cross_entropy(*chunk).item() for chunk in zip(*chunks, strict=True))
 
 
 def total_nats(decoder: Decoder, tokens: Tokens, part: int = 0, parts: int = 1) -> float:
     """Over every `parts`th batch, so that several processes can share the work."""
-    seq_len = decoder.spec.seq_len
+    seq_len = min(decoder.spec.seq_len, MAX_WINDOW)
     batches = _batches(tokens, seq_len, max(1, TOKENS_PER_BATCH // seq_len))
     mine = islice(batches, part, None, parts)
     return sum(summed_loss(decoder, batch) for batch in mine)

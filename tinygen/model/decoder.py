@@ -313,7 +313,7 @@ class Decoder(nn.Module):
         last_only: give (B, 1, V), which is all that generation needs.
         """
         hidden = self.hidden_states(ids, segments, cache, weights)
-        return F.linear(hidden[:, -1:] if last_only else hidden, self.output_weight)
+        return self.logits(hidden[:, -1:] if last_only else hidden)
 
     def hidden_states(
         self,
@@ -334,13 +334,16 @@ class Decoder(nn.Module):
         hidden: Tensor = self.norm(x)
         return hidden
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self.output_weight)
+
     def loss(self, ids: Tensor, segments: Tensor | None, loss_mask: Tensor) -> Tensor:
         """The summed nats of each next token in (B, T + 1) ids, where the (B, T) mask is true."""
         hidden = self.hidden_states(ids[:, :-1], segments)
         return self.cross_entropy(hidden.flatten(0, 1), ids[:, 1:].flatten(), loss_mask.flatten())
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor, loss_mask: Tensor) -> Tensor:
-        logits = F.linear(hidden, self.output_weight).float()  # (B * T, V)
+        logits = self.logits(hidden).float()  # (B * T, V)
         return F.cross_entropy(
             logits, targets.where(loss_mask, -1), ignore_index=-1, reduction="sum"
         )
