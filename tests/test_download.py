@@ -185,6 +185,7 @@ def test_a_page_is_taken_only_where_a_page_was_asked_for(site):
     for url in (site.redirect("/book.txt", page), site.serve("/view", PAGE, HTML)):
         with pytest.raises(TinygenError, match="is a web page"):
             fetch(url)
+        assert fetch(url, format="html")[1].strip() == b"Please sign in to see this file."
 
 
 def test_credentials_and_query_reach_no_notice_or_name(site, caplog):

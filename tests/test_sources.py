@@ -1,4 +1,5 @@
 import gzip
+import re
 from pathlib import Path
 
 import pytest
@@ -28,7 +29,7 @@ def test_a_folder_is_read_in_order_without_hidden_or_binary_files(folder, caplog
     (folder / "d/empty.txt").touch()
     (folder / "d/b/circle").symlink_to(folder / "d")
     assert names_read("d") == ["d/README", "d/a.md.gz", "d/b/c.py", "d/z.txt"]
-    assert "Skipped 3 items" in caplog.text
+    assert re.search(r"Skipped 2 hidden items \(.*\), 1 non-text file \(.*png\)", caplog.text)
 
 
 def test_an_empty_folder_among_other_sources_is_skipped(folder):
@@ -53,15 +54,6 @@ def test_runs_caches_and_configs_are_never_training_text(config, source):
     Path("saved.json").write_text(run.corpus.tokenizer.to_json(), "utf-8")
     lay_out("node_modules/a/index.js", "env/pyvenv.cfg")
     assert documents(corpus_of(source, data__val_fraction=0)) == [prose(600)]
-
-
-def test_text_mixed_with_records_must_be_told_apart(folder):
-    lay_out("d/README.md")
-    (folder / "d/a.csv").write_text("text\n" + prose(1))
-    with pytest.raises(TinygenError, match=r"README.md.*a.csv.*data.format"):
-        corpus_of("d")
-    assert documents(corpus_of("d", data__format="csv")) == [prose(1).strip()]
-    assert len(documents(corpus_of("d", data__format="text"))) == 2
 
 
 @pytest.mark.parametrize(

@@ -167,7 +167,7 @@ def prepare(
 
 def read_for_scoring(data: DataConfig, tokenizer: Tokenizer, kind: Kind) -> Tokens:
     """All of `data.source`, with no split. A records model takes a text file as lines."""
-    sources = find_sources(data, silent)
+    sources = find_sources(data, silent, use_splits=False)
     _require_same_vocabulary(sources, kind)
     if kind.is_records and sources.kind is TEXT and data.format == AUTO:
         return read_for_scoring(data.model_copy(update={"format": "lines"}), tokenizer, kind)
