@@ -2,8 +2,10 @@ import gzip
 import re
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
-from helpers import corpus_of, documents, prose
+from helpers import INPUTS, corpus_of, documents, prose
+from reading import docx, epub
 
 import tinygen
 from tinygen.data.sources import corpus_name
@@ -80,3 +82,36 @@ def test_sources_that_lead_nowhere(source, message):
 )
 def test_default_names(source, name):
     assert corpus_name(source) == name
+
+
+def parquet_bytes():
+    sink = pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(pyarrow.table({"text": [prose(3)]}), sink)
+    return sink.getvalue().to_pybytes()
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (epub(f"<p>{prose(3)}</p>"), "that"),
+        (docx(f"<w:p><w:r><w:t>{prose(3)}</w:t></w:r></w:p>"), "that"),
+        (parquet_bytes(), "that"),
+        ((INPUTS / "scale.mid").read_bytes(), "on60"),
+        ((INPUTS / "scale-riff.mid").read_bytes(), "on60"),
+    ],
+    ids=["epub", "docx", "parquet", "midi", "riff"],
+)
+def test_a_misnamed_file_is_told_the_format_that_reads_it(content, expected):
+    Path("download").write_bytes(content)
+    with pytest.raises(TinygenError, match="not plain text") as raised:
+        corpus_of("download")
+    [advised] = re.findall(r"Set data\.format: (\w+)", str(raised.value))
+    assert raised.value.key == "data.format"
+    assert expected in documents(corpus_of("download", data__format=advised))[0]
+
+
+def test_gzip_under_another_name_is_told_the_name_that_reads_it():
+    Path("a.txt").write_bytes(gzip.compress(prose(3).encode()))
+    with pytest.raises(TinygenError, match=r"End its name in \.gz"):
+        corpus_of("a.txt")
+    assert documents(corpus_of(str(Path("a.txt").rename("a.txt.gz")))) == [prose(3)]
