@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
-from helpers import prose
+from helpers import corpus_of, prose
 
 from tinygen.config.load import load_config
 from tinygen.data.download import DOWNLOADS, public_url, python_reference, silent
@@ -198,6 +198,12 @@ def test_credentials_and_query_reach_no_notice_or_name(site, caplog):
         with pytest.raises(TinygenError, match="://localhost/a") as raised:
             fetch(mistaken)
         assert "hunter2" not in str(raised.value)
+
+
+def test_a_download_that_is_too_short_is_named_without_its_query(site):
+    url = site.serve("/a.txt", b"Short.")
+    with pytest.raises(TinygenError, match=f"training text in {url}. "):
+        corpus_of(f"{url}?token=hunter2")
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from pydantic import BaseModel
 from tinygen import files, formatting
 from tinygen.config.load import is_local, load_config
 from tinygen.config.schema import AUTO, Config, DataConfig, Format, TokenizerConfig
-from tinygen.data.download import Progress, silent
+from tinygen.data.download import Progress, public_url, silent
 from tinygen.data.kinds import KINDS, MUSIC, TEXT, Kind
 from tinygen.data.sources import Sources, find_sources
 from tinygen.data.split import Split, read_chunks
@@ -352,7 +352,7 @@ def _require_same_vocabulary(sources: Sources, kind: Kind) -> None:
 
 def _require_text(found_bytes: int, data: DataConfig) -> None:
     if found_bytes < MIN_TRAIN_BYTES:
-        where = formatting.listing(data.source)
+        where = formatting.listing([public_url(source) for source in data.source])
         if data.val_source:
             where += ", apart from what is also in data.val_source"
         raise TinygenError(

@@ -38,7 +38,7 @@ MAX_SEARCHED_BYTES = 1 << 18  # for secrets. A larger file is a corpus, whatever
 UNPACK = "Unpack it and give the folder"
 SIGNATURES = (
     (rb"%PDF-\d", "a PDF", "Extract its text first, with pdftotext for example"),
-    (rb"(?s)PK\x03\x04.*epub\+zip", "an EPUB book", "Set data.format: epub"),
+    (rb"(?s)PK\x03\x04.*(epub\+zip|/container\.xml)", "an EPUB book", "Set data.format: epub"),
     (rb"(?s)PK\x03\x04.*word/", "a Word document", "Set data.format: docx"),
     (rb"(?s)PK\x03\x04.*xl/", "an Excel workbook", "Save it as CSV"),
     (rb"(?s)PK\x03\x04.*opendocument", "an OpenDocument file", "Save it as .docx or CSV"),
