@@ -118,7 +118,7 @@ def test_the_fine_tuning_that_is_suggested_reads_the_same_corpus(text_run, cli):
     run = tinygen.train("my file.csv", TINY | {"data.field": "a line", "train.steps": 200})
     _, command = suggested(cli)
     assert "model.pretrained=hf:distilbert/distilgpt2" in command
-    cli(*command[:-4], f"--set=model.pretrained={text_run.path}", "--set=train.steps=2", "--out=b")
+    cli(*command[:-2], f"--set=model.pretrained={text_run.path}", "--set=train.steps=2", "--out=b")
     assert Run(Path("b")).corpus.summary.fingerprint == run.corpus.summary.fingerprint
 
 

@@ -35,14 +35,15 @@ class History:
         return int(self.steps[-1]) if len(self.steps) else 0
 
     def held_out_curve(self) -> Curve:
-        """The scores, and between them the probe's losses, on the scale of the next score."""
-        curve, scale = dict(self.val_losses), None
-        for step, loss in reversed(self.probe_losses.items()):
-            if step in self.val_losses:
-                scale = self.val_losses[step] / max(loss, 1e-9)
-            elif scale:
-                curve[step] = scale * loss
-        return dict(sorted(curve.items()))
+        """The scores, and between them the probe's losses, scaled to pass through the scores."""
+        probes = self.probe_losses
+        both = [step for step in self.val_losses if probes.get(step)]
+        scales = [self.val_losses[step] / probes[step] for step in both]
+        estimates = {
+            step: loss * float(np.interp(step, both, scales))
+            for step, loss in (probes.items() if both else ())
+        }
+        return dict(sorted((estimates | self.val_losses).items()))
 
     def _noting(self, rows: Iterable[StepMetrics]) -> Iterator[tuple[float, ...]]:
         for row in rows:

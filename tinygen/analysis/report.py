@@ -104,6 +104,7 @@ def inspect(run: Run, device: Device) -> Inspection:
         scores={step: loss for step, loss in history.val_losses.items() if step},
         held_out_tokens=corpus.val.scored_tokens if corpus.val else 0,
         bzip2_loss=history.bzip2_loss,
+        text_bytes=corpus.text_bytes,
         is_english=_is_english(corpus),
         is_fine_tuned=bool(run.config.model.pretrained),
         schedule_start=latest.next_schedule_start if latest else 0,

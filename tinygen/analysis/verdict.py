@@ -10,7 +10,8 @@ MANY_FINE_TUNING_EPOCHS = 2.5
 MAX_EXTENSION = 10  # times the steps so far
 MEMORISED_SHARE = 0.4  # over and above what held-out text shares with the training text
 BZIP2_NOISE = 0.03  # its size after the training text jumps about by this much
-FINE_TUNING_FLAGS = "--set model.pretrained=hf:distilbert/distilgpt2 --set train.minutes=5"
+ENGLISH_MODEL = "hf:distilbert/distilgpt2"
+QUICK_FINE_TUNING_BYTES = 30_000  # the default budget gets through this much text
 
 NextStep = tuple[str, str]  # the advice, and its command if it has one
 
@@ -39,6 +40,7 @@ class Standing(NamedTuple):
     scores: dict[int, float]  # held-out loss by step
     held_out_tokens: int
     bzip2_loss: float | None = None  # None if too little is held out to measure it
+    text_bytes: int = 0
     is_english: bool = False
     is_fine_tuned: bool = False
     schedule_start: int = 0
@@ -151,14 +153,18 @@ def _finished(run: Standing) -> Verdict:
     if run.bzip2_loss is None:
         tokens = formatting.count(run.held_out_tokens, "token")
         reason = f"A score on {tokens} of held-out text is mostly chance."
-        return Verdict("Too little text to judge", False, reason, *_more_text(run))
+        advice = "Hold out more, with a larger data.val_fraction or data.val_source.", ""
+        step = _more_text(run) if run.epochs >= run.enough_epochs else advice
+        return Verdict("Too little text to judge", False, reason, *step)
 
     reason = _against_bzip2(run).lstrip()
+    if run.pretrained_score:
+        reason += f" It is {1 - run.best / run.pretrained_score:.1%} below the pretrained model's."
     if (lead := _lead(run, run.bzip2_loss)) <= 0:
         headline = "Worse than bzip2" if lead else "No better than bzip2"
         return Verdict(headline, False, reason, *_improve(run))
     if run.epochs >= run.enough_epochs:
-        reason += f" It has read its corpus {run.epochs:,.0f} times."
+        reason += f" The model has read its corpus {run.epochs:,.0f} times."
         return Verdict("Good, and limited by its text", True, reason, *_improve(run))
     if _has_levelled_off(run):
         reason += " The loss has stopped falling."
@@ -205,7 +211,8 @@ def _more_text(run: Standing) -> NextStep:
     if run.is_fine_tuned or not run.is_english:
         return "More text would help most.", ""
     advice = "Short of more text, it would help most to fine-tune a model that knows English:"
-    return advice, f"{run.commands.train} {FINE_TUNING_FLAGS}"
+    budget = " --set train.minutes=5" if run.text_bytes > QUICK_FINE_TUNING_BYTES else ""
+    return advice, f"{run.commands.train} --set model.pretrained={ENGLISH_MODEL}{budget}"
 
 
 def _train_gently(run: Standing) -> NextStep:
