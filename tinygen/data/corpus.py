@@ -39,7 +39,6 @@ from tinygen.data.tokens import (
     Chunk,
     Tokens,
     TokenWriter,
-    encode_in_memory,
     id_type,
     unspelled_notes,
 )
@@ -175,8 +174,20 @@ def read_for_scoring(data: DataConfig, tokenizer: Tokenizer, kind: Kind) -> Toke
     found = survey(sources, data, silent)
     for note in found.notes if sources.kind is not TEXT else ():  # text's are advice for training
         log.warning(note)
-    chunks = (chunk for file in found.train for chunk in read_chunks(file, data))
-    return encode_in_memory(chunks, tokenizer, kind)
+    with TemporaryFile() as ids, TemporaryFile() as bounds:  # nameless, and gone with their maps
+        writer = TokenWriter(tokenizer, ids, bounds)
+        for file in found.train:
+            for chunk in read_chunks(file, data):
+                writer.add(chunk)
+        writer.finish()
+        for note in unspelled_notes(writer):
+            log.warning(note)
+        return Tokens(
+            np.asarray(np.memmap(ids, id_type(tokenizer), mode="r")),
+            np.asarray(np.memmap(bounds, BOUNDS_TYPE, mode="r")),
+            writer.text_bytes,
+            kind.is_records,
+        )
 
 
 def peek(source: str) -> Kind:
