@@ -350,5 +350,10 @@ def test_the_line_is_right_far_into_a_file(name, line_end):
         read(name, content)
 
 
+def test_utf16_with_no_byte_order_mark_and_a_stray_byte():
+    with pytest.raises(TinygenError, match=r"is not valid utf-16.*data\.encoding"):
+        read("a.csv", "text\nA heron sang.".encode("utf-16-le") + b"\x00\xdc", encoding="utf-16")
+
+
 def test_naming_the_encoding_reads_the_file():
     assert text(INPUTS / "russian-cp1251.txt", encoding="cp1251").startswith("Мельник ждал")

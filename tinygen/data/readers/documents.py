@@ -345,7 +345,7 @@ def _open_zip(path: Path, what: str) -> Iterator[zipfile.ZipFile]:
         try:
             with zipfile.ZipFile(raw) as archive:
                 yield archive
-        except (*damage, ValueError) as error:
+        except (*damage, ValueError, OSError) as error:
             raise _Refused(
                 f"is no readable {what} ({formatting.printable(str(error))[:200]}). Get a fresh "
                 "copy with no password, or save it as plain text"

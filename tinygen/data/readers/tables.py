@@ -293,7 +293,7 @@ def _parquet_rows(path: Path, fields: Sequence[str]) -> Rows:
             wanted = [matching(names, f) or matching(names, f.partition(".")[0]) for f in fields]
             columns = list(dict.fromkeys(chain(*wanted))) if all(wanted) else None
             size = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
-            rows = min(MAX_BATCH_ROWS, 1 + BATCH_BYTES * about.num_rows // (size + 1))
+            rows = min(MAX_BATCH_ROWS, max(1, BATCH_BYTES * about.num_rows // max(1, size)))
             number = 1
             for batch in file.iter_batches(rows, columns=columns, use_threads=False):
                 # Older writers store text as bytes. Other columns are read only to be named.

@@ -5,7 +5,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -100,7 +100,8 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
         except UnicodeError as error:
             fault = f"is not valid {encoding.removesuffix('-sig')}"
             if isinstance(error, UnicodeDecodeError):
-                fault += _locate(raw, error, encoding)
+                with suppress(UnicodeError):  # UTF-16 with no byte order mark has no lines at all
+                    fault += _locate(raw, error, encoding)
             raw.seek(0)
             if raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) and encoding != "utf-16":
                 advice = "It begins as UTF-16 does. Save it as UTF-8, or set data.encoding: utf-16."
@@ -123,14 +124,9 @@ def _locate(raw: BinaryIO, error: UnicodeDecodeError, encoding: str) -> str:
     while block := raw.read(min(BLOCK_CHARS, offset - raw.tell())):
         text = decode(block, final=raw.tell() == offset)
         line, before = line + text.count("\n"), (before + text)[-CONTEXT_CHARS:]
-    after = decode(raw.read(CONTEXT_CHARS), final=True) if offset else _opening(raw)
+    after = decode(raw.read(CONTEXT_CHARS), final=True)
     around = formatting.printable(before.rpartition("\n")[2] + after.partition("\n")[0])
     return f' on line {line:,}, at byte {offset:,}: "{around}"'
-
-
-def _opening(raw: BinaryIO) -> str:
-    # Not by the codec, as UTF-16's refuses a file with no byte order mark outright.
-    return raw.read(CONTEXT_CHARS).decode("ascii", "backslashreplace")
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[str]:
