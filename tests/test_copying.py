@@ -174,6 +174,12 @@ def test_eval_is_the_same_however_little_it_takes_at_once(kind, request, cli, mo
     assert max(sizes) < 50
 
 
+def test_eval_says_when_it_leaves_a_file_out(text_run, cli):
+    for name in ("a.txt", "b.txt"):
+        Path(name).write_text(prose(20))
+    assert "Left out 1 file" in cli("eval", text_run.path, "--data=a.txt", "--data=b.txt").err
+
+
 def test_eval_reads_every_format_alike(records_run, music_run, cli):
     scores = [
         json.loads(cli("eval", records_run.path, "--data", INPUTS / name, "--json").out)

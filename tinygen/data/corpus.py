@@ -172,7 +172,7 @@ def read_for_scoring(data: DataConfig, tokenizer: Tokenizer, kind: Kind) -> Toke
         return read_for_scoring(data.model_copy(update={"format": "lines"}), tokenizer, kind)
     sources.report_skipped()
     found = survey(sources, data, silent)
-    for note in found.notes if sources.kind is not TEXT else ():  # text's are advice for training
+    for note in found.notes:
         log.warning(note)
     with TemporaryFile() as ids, TemporaryFile() as bounds:  # nameless, and gone with their maps
         writer = TokenWriter(tokenizer, ids, bounds)
