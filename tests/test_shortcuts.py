@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import tinygen
 from tinygen.model import cpu
-from tinygen.model.decoder import Decoder
+from tinygen.model.decoder import Decoder, RopeScaling
 from tinygen.training import trainer
 from tinygen.training.distributed import World
 
@@ -53,6 +53,45 @@ def test_a_cpus_gradients_are_the_plain_decoders(
     plain_loss, plain_gradients = loss_and_gradients(plain, segments)
     assert loss == pytest.approx(plain_loss, rel=error / 5)
     assert (gradients - plain_gradients).norm() < error * plain_gradients.norm()
+
+
+@pytest.mark.parametrize("large_from", [1, 2048, 10**9])
+@pytest.mark.parametrize(
+    ("arch", "features"),
+    [
+        ("modern", {}),
+        ("modern", {"kv_heads": 2, "head_size": 12, "tied": False}),
+        ("gpt2", {"heads": 1}),
+        ("gpt2", {}),
+        ("llama", {"kv_heads": 1, "rope_scaling": RopeScaling(8, 1, 4, 64)}),
+        ("qwen2", {"kv_heads": 2}),
+    ],
+    ids=str,
+)
+def test_inference_gives_the_plain_decoders_logits(arch, features, large_from, monkeypatch):
+    monkeypatch.setattr(cpu, "MIN_LARGE_WEIGHTS", large_from)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    decoder = random_decoder(arch, **features)
+    plain = Decoder(decoder.spec)
+    plain.load_state_dict(decoder.state_dict())
+    cpu.speed_up_inference(decoder)
+    assert isinstance(decoder, cpu.InferenceDecoder)
+    torch.testing.assert_close(decoder.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+    ids, cache = torch.randint(50, (1, 16)), decoder.new_cache()
+    with torch.inference_mode():
+        parts = [decoder(part, cache=cache) for part in ids.split([1, 1, 5, 1, 1, 6, 1], dim=1)]
+    torch.testing.assert_close(torch.cat(parts, dim=1), plain(ids), rtol=0, atol=2e-5)
+    assert decoder(ids[:, :1], cache=decoder.new_cache()).requires_grad
+
+
+def test_a_block_with_other_parts_keeps_its_own_arithmetic():
+    decoder, ids = random_decoder("modern"), torch.tensor([[1]])
+    mlp = decoder.blocks[0].mlp
+    mlp.out = torch.nn.Sequential(mlp.out, torch.nn.Tanh())
+    cpu.speed_up_inference(decoder)
+    with torch.inference_mode():
+        torch.testing.assert_close(decoder(ids, cache=decoder.new_cache()), decoder(ids))
 
 
 @pytest.mark.parametrize("cut", [1, 6, 7, 15])

@@ -21,7 +21,7 @@ from tinygen.model.decoder import Decoder
 log = logging.getLogger(__name__)
 
 MAX_CHARS_ENCODED = 1_000_000  # far more than any context holds
-Logits = NDArray[np.float64]  # (B, V)
+Logits = NDArray[np.float32]  # (B, V)
 Choose = Callable[[Logits], list[int]]
 Reason = Literal["end", "stop", "length"]  # the document's end, a stop text, or max_tokens
 
@@ -123,7 +123,7 @@ class Sampler:
         self.streams = [np.random.default_rng(seed) for seed in seeds]
         self.seen = np.zeros((len(prompts), vocab_size), bool)
         # Added to the logits: zero, or minus infinity for a token that may not be drawn.
-        self.logit_bias = np.zeros((1, vocab_size))
+        self.logit_bias = np.zeros((1, vocab_size), np.float32)
         self.logit_bias[:, suppressed_tokens] = -np.inf
         self.next_logit_bias = self.logit_bias.repeat(len(prompts), axis=0)
         for row, prompt in enumerate(prompts):
@@ -145,11 +145,7 @@ class Sampler:
         if self.sampling.is_greedy:
             tokens = logits.argmax(axis=1).tolist()
         else:
-            totals = probabilities(logits, self.sampling).cumsum(axis=1)
-            tokens = [  # past every total but the last lies the last token
-                int(row[:-1].searchsorted(stream.random() * row[-1], side="right"))
-                for row, stream in zip(totals, self.streams, strict=True)
-            ]
+            tokens = draw(logits, self.sampling, [stream.random() for stream in self.streams])
         for row, token in enumerate(tokens):
             self.seen[row, token] = True
         return tokens
@@ -161,22 +157,46 @@ def penalise_repeats(logits: Logits, seen: NDArray[np.bool_], penalty: float) ->
     return np.where(seen, np.where(logits > 0, logits / penalty, logits * penalty), logits)
 
 
-def probabilities(logits: Logits, sampling: Sampling) -> Logits:
-    """After temperature, top-k, top-p and min-p. They are scaled so that the largest is one."""
-    weights: Logits = logits - logits.max(axis=1, keepdims=True)
+def draw(logits: Logits, sampling: Sampling, uniforms: list[float]) -> list[int]:
+    """After temperature, top-k, top-p and min-p, given a number in [0, 1) for each row."""
+    if not sampling.top_k and sampling.top_p == 1:
+        return _draw_columns(logits, sampling, uniforms)
+
+    # Sorting values is many times faster than sorting their ids. So draw a rank, then look it up.
+    k = min(sampling.top_k or logits.shape[1], logits.shape[1])
+    best = np.partition(logits, -k)[:, -k:] if sampling.top_k else logits
+    ranked = np.sort(best)[:, ::-1]  # (B, k)
+    tokens = []
+    for row, values, rank in zip(
+        logits, ranked, _draw_columns(ranked, sampling, uniforms), strict=True
+    ):
+        is_equal = row == values[rank]
+        if rank and values[rank - 1] == values[rank]:  # among equals, lower ids rank first
+            tokens.append(int(is_equal.nonzero()[0][rank - (row > values[rank]).sum()]))
+        else:
+            tokens.append(int(is_equal.argmax()))
+    return tokens
+
+
+def _draw_columns(logits: Logits, sampling: Sampling, uniforms: list[float]) -> list[int]:
+    """For top-p, the likeliest must come first."""
+    weights = logits.astype(np.float64, order="C")
+    weights -= weights.max(axis=1, keepdims=True)
     with np.errstate(over="ignore"):  # a temperature near zero
         weights /= sampling.temperature
-    np.exp(weights, out=weights)
-    if sampling.top_k or sampling.top_p < 1:
-        order = np.argsort(-weights, axis=1, kind="stable")
-        ranked = np.take_along_axis(weights, order, axis=1)
-        ranked[:, sampling.top_k or ranked.shape[1] :] = 0
-        likelier = ranked.cumsum(axis=1) - ranked
-        ranked[likelier >= sampling.top_p * ranked.sum(axis=1, keepdims=True)] = 0
-        np.put_along_axis(weights, order, ranked, axis=1)
+    np.exp(weights, out=weights)  # probabilities, scaled so that the largest is one
+    totals = _running_totals(weights)
+    ends = [row.searchsorted(sampling.top_p * row[-1]) for row in totals]  # the last that is kept
     if sampling.min_p:
-        weights[weights < sampling.min_p] = 0
-    return weights
+        totals = _running_totals(weights * (weights >= sampling.min_p))
+    return [
+        int(row[:end].searchsorted(uniform * row[end], side="right"))
+        for row, end, uniform in zip(totals, ends, uniforms, strict=True)
+    ]
+
+
+def _running_totals(weights: NDArray[np.float64]) -> NDArray[np.float64]:
+    return torch.from_numpy(weights).cumsum(dim=1).numpy()  # six times as fast as numpy's
 
 
 def decode(decoder: Decoder, prompts: Sequence[list[int]], choose: Choose) -> Iterator[list[int]]:
@@ -203,7 +223,7 @@ def _decode_until_full(
     cache = decoder.new_cache()
     for _ in range(ids.size(1), decoder.spec.seq_len + 1):
         logits = decoder(ids, segments, cache, last_only=True)
-        tokens = choose(logits[:, 0].cpu().double().numpy())
+        tokens = choose(logits[:, 0].cpu().numpy())
         yield tokens
         ids = torch.tensor(tokens, device=decoder.device)[:, None]  # (B, 1)
         if segments is not None:

@@ -25,6 +25,7 @@ from tinygen.inference.sampling import (
     prepare_prompt,
 )
 from tinygen.inference.scoring import Score, score_of, total_nats
+from tinygen.model import cpu
 from tinygen.model.decoder import Decoder, ModelSpec
 from tinygen.model.devices import pick_device, place
 from tinygen.runs.find import Model, read_best
@@ -61,7 +62,10 @@ class TextModel:
     def load(cls, model: Model, device: Device | None) -> "TextModel":
         chosen = pick_device(device)
         folder, decoder = read_best(model, lambda folder: (folder, read_decoder(folder.path)))
-        return cls(place(decoder, chosen), folder.tokenizer, folder.metadata)
+        decoder = place(decoder, chosen)
+        if chosen == "cpu":
+            cpu.speed_up_inference(decoder)
+        return cls(decoder, folder.tokenizer, folder.metadata)
 
     @property
     def kind(self) -> Kind:

@@ -4,14 +4,17 @@ A GPU has fused kernels for all of this, and so has `torch.compile`, so both kee
 """
 
 import math
-from functools import cache
+from collections.abc import Callable
+from functools import cache, cached_property
 from typing import Any, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tinygen.model.decoder import CausalSelfAttention, Decoder, RMSNorm
+from tinygen.model.decoder import MLP, Block, CausalSelfAttention, Decoder, KVCache, RMSNorm
 from tinygen.model.masks import Mask
 
 BAND_QUERIES = 256
@@ -19,6 +22,10 @@ MAX_BANDED_KEYS = 2048  # bands keep a weight for every query and each key that 
 LOGITS_PER_CHUNK = 1 << 19
 # Each chunk reads the whole output layer, which fewer tokens than this, or than C, would not repay.
 MIN_CHUNK_TOKENS = 256
+MIN_LARGE_WEIGHTS = 1 << 18  # in a matrix
+
+Array = NDArray[np.float32]
+Layer = Callable[[Array], Array]
 
 
 def speed_up(decoder: Decoder) -> None:
@@ -28,6 +35,23 @@ def speed_up(decoder: Decoder) -> None:
     }
     for module in decoder.modules():
         module.__class__ = faster.get(type(module), type(module))
+
+
+def speed_up_inference(decoder: Decoder) -> None:
+    """After `speed_up`, for a model that will not be trained. Its weights keep their values."""
+    parts = {type(module) for block in decoder.blocks for module in block.modules()}
+    if not parts <= _OneTokenBlock.KNOWN_PARTS:
+        return
+    decoder.__class__ = InferenceDecoder
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if not (is_x86 and torch.backends.mkldnn.is_available()):
+        return
+    for module in decoder.modules():
+        if type(module) is nn.Linear and module.weight.numel() >= MIN_LARGE_WEIGHTS:
+            module.__class__ = LargeLinear
+            _store_by_column(module.weight)
+    if decoder.spec.tied and decoder.output_weight.numel() >= MIN_LARGE_WEIGHTS:
+        _store_by_column(decoder.output_weight)
 
 
 def uses_bands(dtype: torch.dtype, keys: int) -> bool:
@@ -148,3 +172,137 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, Tensor, None, None]:
         grad_hidden, grad_weight = ctx.saved_tensors
         return grad_hidden * grad_outputs[0], grad_weight.mul_(grad_outputs[0]), None, None
+
+
+class LargeLinear(nn.Linear):
+    """On an AMD CPU, torch's usual products take twice as long as oneDNN's."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _linear(input, self.weight, self.bias)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.is_contiguous() or not _is_fp32_inference(x):
+        return F.linear(x, weight, bias)
+    return cast(Tensor, torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], ""))
+
+
+def _is_fp32_inference(x: Tensor) -> bool:
+    return x.is_cpu and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+
+
+def _store_by_column(weight: Tensor) -> None:
+    """For `_product`. A few rows are moved at a time, which is four times as fast."""
+    weight.data = torch.cat([rows.T for rows in weight.detach().split(64)], dim=1).T
+
+
+class InferenceDecoder(ChunkedDecoder):
+    """One stream's next token is a few small vectors, and calling torch on one takes longer than
+    the arithmetic. So that case goes through the same weights in numpy."""
+
+    def forward(
+        self,
+        ids: Tensor,
+        segments: Tensor | None = None,
+        cache: list[KVCache] | None = None,
+        weights: list[Tensor] | None = None,
+        last_only: bool = False,
+    ) -> Tensor:
+        is_plain = segments is None and weights is None and _is_fp32_inference(ids)
+        if not (cache and ids.numel() == 1 and is_plain):
+            return super().forward(ids, segments, cache, weights, last_only)
+        embedded, rotate = self.positions(self.embedding(ids), torch.tensor([[cache[0].length]]))
+        rotation = rotate(torch.eye(self.spec.head_size)).numpy().squeeze()  # (D, D)
+        x = embedded.numpy().ravel()
+        blocks, norm, output = self._one_token_layers
+        for block, layer_cache in zip(blocks, cache, strict=True):
+            x = block(x, rotation, layer_cache)
+        return torch.from_numpy(output(norm(x))[None, None])
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return _linear(hidden, self.output_weight)
+
+    @cached_property
+    def _one_token_layers(self) -> tuple[list["_OneTokenBlock"], Layer, Layer]:
+        blocks = [_OneTokenBlock(cast(Block, block)) for block in self.blocks]
+        return blocks, _norm(self.norm), _product(self.output_weight)
+
+
+class _OneTokenBlock:
+    """`Block` for one (C,) token, on views of its weights."""
+
+    KNOWN_PARTS = frozenset(
+        {
+            Block,
+            BandedAttention,
+            MLP,
+            nn.Linear,
+            FastRMSNorm,
+            nn.LayerNorm,
+            nn.Identity,
+            FastDropout,
+        }
+    )
+
+    def __init__(self, block: Block) -> None:
+        attention, mlp = block.attention, block.mlp
+        self.heads, self.kv_heads, _ = attention.head_counts
+        self.is_gated = mlp.is_gated
+        self.attention_norm, self.query_norm, self.key_norm, self.mlp_norm = map(
+            _norm, (block.attention_norm, attention.query_norm, attention.key_norm, block.mlp_norm)
+        )
+        self.qkv, self.attention_out, self.up, self.mlp_out = (
+            _product(each.weight, each.bias)
+            for each in (attention.qkv, attention.out, mlp.up, mlp.out)
+        )
+
+    def __call__(self, x: Array, rotation: Array, cache: KVCache) -> Array:
+        x = x + self.attention_out(self.attend(self.attention_norm(x), rotation, cache))
+        up = self.up(self.mlp_norm(x))
+        if self.is_gated:
+            gate, value = up.reshape(2, -1)
+            return x + self.mlp_out(F.silu(torch.from_numpy(gate)).numpy() * value)
+        return x + self.mlp_out(F.gelu(torch.from_numpy(up), approximate="tanh").numpy())
+
+    def attend(self, x: Array, rotation: Array, cache: KVCache) -> Array:
+        heads = self.qkv(x).reshape(-1, len(rotation))
+        q = self.query_norm(heads[: self.heads]) @ rotation
+        k = self.key_norm(heads[self.heads : -self.kv_heads]) @ rotation
+        # The query heads that share a key are put as so many queries of one head.
+        shape = 1, self.kv_heads, -1, len(rotation)
+        query, *new = (torch.from_numpy(a.reshape(shape)) for a in (q, k, heads[-self.kv_heads :]))
+        return F.scaled_dot_product_attention(query, *cache.extend(*new)).numpy().ravel()
+
+
+def _norm(module: nn.Module) -> Layer:
+    if not isinstance(module, RMSNorm | nn.LayerNorm):
+        return lambda x: x
+    gain, eps = module.weight.detach().numpy(), module.eps
+
+    def scaled(x: Array) -> Array:
+        squares = np.add.reduce(x * x, axis=-1, keepdims=True) if x.ndim > 1 else x.dot(x)
+        return cast(Array, x * gain / (squares / len(gain) + eps) ** 0.5)
+
+    if isinstance(module, RMSNorm):
+        return scaled
+    shift = module.bias.detach().numpy()
+    return lambda x: scaled(x - x.sum() / len(x)) + shift
+
+
+def _product(weight: Tensor, bias: Tensor | None = None) -> Layer:
+    """With a large matrix, all that counts is how fast it is read from memory. Of torch's kernels,
+    only the one that sums weighted rows of an embedding reads at full speed on every x86 CPU."""
+    columns, threads = weight.detach().T, torch.get_num_threads()
+    indices, starts = torch.arange(len(columns)), torch.arange(threads) * len(columns) // threads
+
+    def sum_of_columns(x: Array) -> Array:
+        shares, *_ = torch.embedding_bag(
+            columns, indices, starts, per_sample_weights=torch.from_numpy(x)
+        )
+        return cast(Array, np.add.reduce(shares.numpy()))  # one from each thread
+
+    multiply: Layer = weight.detach().numpy().dot if weight.is_contiguous() else sum_of_columns
+    if bias is None:
+        return multiply
+    shift = bias.detach().numpy()
+    return lambda x: multiply(x) + shift
