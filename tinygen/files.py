@@ -17,6 +17,7 @@ from tinygen.errors import TinygenError, UsageError
 STAGING_PATTERN = ".*.tinygen-partial"
 RUN_FILE = "run.json"  # it makes a folder a run
 MANIFEST_FILE = "tinygen.json"  # and this makes one a checkpoint
+STEP_ZERO_FOLDER = "step-000000"  # in a fine-tuning run, the pretrained model
 
 
 def is_run(folder: Path) -> bool:

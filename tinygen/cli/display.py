@@ -139,6 +139,8 @@ def _describe_plan(run: Run, spec: "ModelSpec") -> str:
     steps = f"{formatting.count(train.steps, 'step')} of {train.batch_size} x {seq_len} tokens"
     epochs = f"{run.epochs:,.1f}" if run.epochs >= 1 else f"{run.epochs:.2g}"
     how = f"{train.optimizer}, {train.device}, {train.precision}"
+    if train.lora_rank:
+        how = f"LoRA of rank {train.lora_rank}, {how}"
     if (processes := run.info.processes) > 1:
         how += f", {processes} processes"
     lines = [

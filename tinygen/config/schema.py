@@ -254,6 +254,8 @@ class TrainConfig(Section):
     """Sequences in each update, over all processes."""
     micro_batch_size: Annotated[Auto[Count], CHANGEABLE] = AUTO
     """Sequences in memory at once. It does not change the updates."""
+    lora_rank: Annotated[Auto[Annotated[Whole, Field(ge=0, le=1024)]], Since(4, before=0)] = AUTO
+    """When fine-tuning, train a LoRA adapter of this rank. 0 trains every weight."""
     optimizer: Auto[OptimizerName] = AUTO
     """`muon` is Muon for the blocks' matrices and AdamW for the rest."""
     lr: Annotated[Auto[LearningRate], REFITTED] = AUTO

@@ -127,6 +127,7 @@ def read_best(model: Model, read: Callable[["ModelFolder"], T]) -> T:
         return read(ModelFolder.read(model.folder(), model.hub_name))
     for checkpoint in _intact_checkpoints(model):
         try:
+            _require_intact_base(checkpoint)
             result = read(ModelFolder.read(checkpoint.path))
         except (FileNotFoundError, TinygenError):
             if checkpoint.path.exists():  # else it was just pruned, by a trainer with a better one
@@ -139,6 +140,17 @@ def read_best(model: Model, read: Callable[["ModelFolder"], T]) -> T:
         f"{model.path} has no intact checkpoint yet. Wait if it is training, or else go on "
         f"with it: tinygen resume {formatting.argument(model.path)}"
     )
+
+
+def _require_intact_base(checkpoint: Checkpoint) -> None:
+    from tinygen.hf.adapter import base_folder
+
+    base = Checkpoint(base_folder(checkpoint.path))
+    if base != checkpoint and (damage := base.find_damage(with_state=False)):
+        raise TinygenError(
+            f"{base.path} is damaged: {damage}. The run's LoRA adapters need it, so restore it "
+            "from a copy."
+        )
 
 
 def _why_this_step(run: Run, checkpoint: Checkpoint) -> str:

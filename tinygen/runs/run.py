@@ -18,7 +18,7 @@ from tinygen.config.load import Settings, chosen, nest, read_settings, settings_
 from tinygen.config.schema import Config
 from tinygen.data.corpus import Corpus
 from tinygen.errors import TinygenError, UsageError
-from tinygen.files import RUN_FILE
+from tinygen.files import RUN_FILE, STEP_ZERO_FOLDER
 from tinygen.runs.checkpoint import FORMAT_VERSION, Checkpoint, Manifest, migrated, read_versioned
 from tinygen.runs.metrics import MetricsLog, rank_steps
 
@@ -29,7 +29,6 @@ RUNS_FOLDER = Path("checkpoints")
 LOCK_FILE = ".tinygen-lock"
 GITIGNORE = ".gitignore"
 TOKENS_FOLDER = "tokens"
-STEP_ZERO_FOLDER = "step-000000"
 LATEST_KEPT = 3
 BEGINNINGS = {LOCK_FILE, GITIGNORE, TOKENS_FOLDER, STEP_ZERO_FOLDER, CONFIG_FILE}  # before run.json
 

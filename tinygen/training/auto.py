@@ -53,6 +53,10 @@ COMPILE_PAYS_FROM_FLOPS = 3e15
 CPU_BF16_PAYS_FROM_FLOPS_PER_STEP = 1e9
 MAX_RECORD_SAMPLE_TOKENS = 8192
 
+LORA_FROM_PARAMETERS = 1e8
+LORA_RANK = 16
+LORA_LR = 1e-3
+LORA_SPEEDUP = 3
 FINE_TUNING_MIN_SEQ_LEN = 256
 FINE_TUNING_LR_TIMES_WIDTH = 0.115
 FINE_TUNING_EPOCHS = 3  # a large model begins to memorise soon after
@@ -128,6 +132,8 @@ def _choose_model(settings: Settings, corpus: Corpus, flops: float) -> ModelSpec
     """The size nearest to what both the budget and the corpus can support."""
     choose: Choose = settings.setdefault
     tokens = len(corpus.train.ids)
+    if choose("train.lora_rank", 0):
+        raise UsageError("train.lora_rank is for fine-tuning. Set model.pretrained, or remove it.")
     choose("model.arch", "modern")
     heads = choose("model.heads", corpus.kind.heads)
     if corpus.kind.is_records:
@@ -186,7 +192,14 @@ def _choose_fine_tuning(
         choose(f"model.{key}", getattr(base, key))
     choose("model.copy_heads", 0)
 
-    tokens_seen = min(flops / base.flops_per_token, FINE_TUNING_EPOCHS * tokens)
+    # Training every weight must leave room for the activations, and for the user's other programs.
+    is_roomy = 2 * memory.weight_bytes(base, 0) < memory.total_bytes(settings["train.device"])
+    is_small = base.parameters < LORA_FROM_PARAMETERS
+    lora_rank = choose("train.lora_rank", 0 if is_small and is_roomy else LORA_RANK)
+
+    flops_per_token = replace(base, seq_len=min(base.seq_len, 1024)).flops_per_token
+    flops_per_token //= LORA_SPEEDUP if lora_rank else 1
+    tokens_seen = min(flops / flops_per_token, FINE_TUNING_EPOCHS * tokens)
     if corpus.kind.is_records:
         choose("model.seq_len", min(_record_seq_len(corpus.train), base.seq_len))
     # Longer sequences keep the far positions in practice, but a short run needs its steps more.
@@ -194,6 +207,10 @@ def _choose_fine_tuning(
     power_of_two = max(2 ** round(math.log2(length)), FINE_TUNING_MIN_SEQ_LEN)
     seq_len = choose("model.seq_len", min(power_of_two, base.seq_len))
 
+    if lora_rank:
+        choose("train.batch_size", 1 if seq_len >= 256 else 512 // seq_len)
+        choose("train.lr", LORA_LR)
+        choose("model.dropout", 0.0)
     step_tokens = seq_len * choose("train.batch_size", _batch_size(tokens_seen, tokens, seq_len))
     steps = choose("train.steps", max(FINE_TUNING_MIN_STEPS, round(tokens_seen / step_tokens)))
     epochs, lr = steps * step_tokens / tokens, FINE_TUNING_LR_TIMES_WIDTH / base.width

@@ -13,10 +13,12 @@ from tinygen.errors import TinygenError, UsageError
 from tinygen.model.cpu import uses_bands
 from tinygen.model.decoder import ModelSpec
 from tinygen.model.devices import DTYPES
+from tinygen.model.lora import lora_parameters
 from tinygen.runs.run import Run
 
 FLOAT_BYTES = 4
 COPIES_OF_WEIGHTS = 9  # the weights, their gradients, optimizer state, and a checkpoint on its way
+COPIES_OF_FROZEN_WEIGHTS = 4  # the weights, and step 0 on its way to the disk
 BATCH_BYTES_PER_TOKEN = 64  # ids, segments, the loss mask and the indices that gather them
 EASY_BYTES: dict[Device, float] = {"cpu": 1e9, "mps": 1e9, "cuda": 3e9}
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
@@ -27,15 +29,26 @@ def easy_batch_size(spec: ModelSpec, device: Device) -> int:
     return max(1, int(EASY_BYTES[device] // _sequence_bytes(spec, device, "fp32")))
 
 
+def total_bytes(device: Device) -> int:
+    if device == "cuda":
+        return int(torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory)
+    return psutil.virtual_memory().total
+
+
+def weight_bytes(spec: ModelSpec, lora_rank: int) -> int:
+    if not lora_rank:
+        return FLOAT_BYTES * COPIES_OF_WEIGHTS * spec.parameters
+    trained = COPIES_OF_WEIGHTS * lora_parameters(spec, lora_rank)
+    return FLOAT_BYTES * (COPIES_OF_FROZEN_WEIGHTS * spec.parameters + trained)
+
+
 def refuse_if_too_big(config: Config, spec: ModelSpec) -> None:
     train, seq_len = config.train, config.model.seq_len
-    have = psutil.virtual_memory().total
-    if train.device == "cuda":
-        have = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+    have = total_bytes(train.device)
     sequences = min(train.micro_batch_size, train.batch_size)
     each = _sequence_bytes(replace(spec, seq_len=seq_len), train.device, train.precision)
     needs = {
-        _size_key(config): FLOAT_BYTES * COPIES_OF_WEIGHTS * spec.parameters,
+        _size_key(config): weight_bytes(spec, train.lora_rank),
         "model.seq_len": each,
         "train.micro_batch_size": each * (sequences - 1),
         "train.batch_size": BATCH_BYTES_PER_TOKEN * train.batch_size * seq_len,
@@ -78,12 +91,15 @@ def _sequence_bytes(spec: ModelSpec, device: Device, precision: Precision) -> in
 
 
 def _size_key(config: Config) -> str:
+    if config.model.pretrained and not config.train.lora_rank:
+        return "train.lora_rank"
     return "model.pretrained" if config.model.pretrained else "model.width"
 
 
 def _how_to_lower(key: str) -> str:
     sizes = {
         "model.pretrained": "Choose a smaller model.pretrained.",
+        "train.lora_rank": "Set train.lora_rank to 16, which trains far fewer weights.",
         "model.width": "Lower model.width or model.layers.",
     }
     return sizes.get(key, f"Lower {key}.")

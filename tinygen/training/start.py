@@ -18,6 +18,8 @@ from tinygen.config.schema import Config
 from tinygen.data.corpus import BaseTokenizer, Corpus, prepare
 from tinygen.data.download import Progress
 from tinygen.errors import NoSuchModelError, TinygenError, UsageError
+from tinygen.files import STEP_ZERO_FOLDER
+from tinygen.hf.adapter import base_folder, is_adapter
 from tinygen.hf.folder import ModelFolder, read_decoder
 from tinygen.hf.metadata import TOKENIZER_FILE
 from tinygen.inference.text_model import TextModel
@@ -186,15 +188,15 @@ def find_base(config: Config) -> ModelFolder | None:
 
 
 def base_kept_by(run: Run) -> ModelFolder | None:
-    """A run has its own copy, as step 0. Failing that, any checkpoint has the same spec."""
+    """A run has its own copy, as step 0. Failing that, any whole checkpoint has the same spec."""
     if run.config.model.pretrained is None:
         return None
     for checkpoint in reversed(run.checkpoints()):
-        if not checkpoint.find_damage(with_state=False):
+        if not is_adapter(checkpoint.path) and not checkpoint.find_damage(with_state=False):
             return ModelFolder.read(checkpoint.path)
     raise TinygenError(
-        f"{run.path} has no intact checkpoint, not even its copy of the pretrained model. "
-        "Restore one from a copy, or start a new run."
+        f"{run.path} has lost its copy of the pretrained model, {STEP_ZERO_FOLDER}, or that is "
+        "damaged. Restore it from a copy, or start a new run."
     )
 
 
@@ -203,7 +205,7 @@ def base_tokenizer(base: ModelFolder | None) -> BaseTokenizer | None:
         return None
     affordable = int(HELD_OUT_BYTES_TIMES_PARAMETERS / base.spec.parameters)
     return BaseTokenizer(
-        base.path / TOKENIZER_FILE,
+        base_folder(base.path) / TOKENIZER_FILE,
         base.metadata.kind,
         base.tokenizer.split_special_tokens,
         base.tokenizer.separator_text,

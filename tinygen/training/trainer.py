@@ -15,11 +15,12 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from tinygen.config.load import settings_of
+from tinygen.config.load import HUB_PREFIX, settings_of
 from tinygen.config.schema import PATH, Config, Device, keys_with
 from tinygen.data.batches import Batch, BpeDropout, TrainingBatches
 from tinygen.data.corpus import Corpus
 from tinygen.errors import TinygenError
+from tinygen.hf.adapter import adapter_files, load_adapter
 from tinygen.hf.folder import ModelFolder, model_files, read_decoder
 from tinygen.inference.check import find_leak
 from tinygen.inference.scoring import (
@@ -34,6 +35,7 @@ from tinygen.inference.text_model import TextModel
 from tinygen.model.decoder import Decoder
 from tinygen.model.devices import autocast, place, precisions_to_check, to_device
 from tinygen.model.init import CopyHeads, new_decoder
+from tinygen.model.lora import add_lora
 from tinygen.runs.checkpoint import STATE_FOLDER, Checkpoint, Manifest
 from tinygen.runs.metrics import Scores, StepMetrics, best_step, is_overfitting
 from tinygen.runs.run import Run
@@ -78,7 +80,13 @@ class Trainer:
         """From a resolved config. It goes on from `checkpoint`, or else fine-tunes `base`."""
         self.config, self.corpus, self.world, self.base = config, corpus, world, base
         train, model, saved = config.train, config.model, checkpoint and checkpoint.manifest
-        if start := checkpoint or base:
+        if base and train.lora_rank:
+            decoder = read_decoder(base.path, model.dropout)
+            if checkpoint and checkpoint.step:
+                load_adapter(decoder, checkpoint.path)
+            else:
+                add_lora(decoder, train.lora_rank, config.seed)
+        elif start := checkpoint or base:
             decoder = read_decoder(start.path, model.dropout)
         else:
             spec = model_spec(config, corpus, base)
@@ -312,7 +320,10 @@ class Trainer:
 
     def _require_sane_weights(self) -> None:
         """A step's loss predates its update, so it cannot vouch for the new weights."""
-        sequence, weights = self.batch[:1], list(self.decoder.parameters())
+        sequence, weights = (
+            self.batch[:1],
+            [w for w in self.decoder.parameters() if w.requires_grad],
+        )
         loss = summed_loss(self.decoder, sequence) / max(1, sequence.target_count)
         is_finite = all(t.isfinite().all() for t in (*weights, *self.optimizer.state().values()))
         _require_sane_loss(loss if is_finite else math.nan)
@@ -370,7 +381,11 @@ def save_checkpoint(
         base_model=model.metadata.base_model,
         **scores,
     )
-    contents = model_files(model.decoder, model.tokenizer, model.metadata)
+    if config.train.lora_rank and step:
+        is_on_hub = (config.model.pretrained or "").startswith(HUB_PREFIX)
+        contents = adapter_files(model.decoder, model.metadata.base_model if is_on_hub else None)
+    else:
+        contents = model_files(model.decoder, model.tokenizer, model.metadata)
     Checkpoint.write(run.checkpoint_path(step), manifest, {**contents, **state})
 
 
