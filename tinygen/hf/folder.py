@@ -6,7 +6,7 @@ Weights are read a tensor at a time, so that a large model is held only once.
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from tinygen import formatting
 from tinygen.data.tokenizer import Tokenizer
 from tinygen.errors import TinygenError
+from tinygen.hf.adapter import base_folder, is_adapter, load_adapter
 from tinygen.hf.architectures import (
     ARCHITECTURES,
     LM_HEAD,
@@ -35,6 +36,7 @@ from tinygen.hf.metadata import (
     settings_files,
 )
 from tinygen.model.decoder import Decoder, ModelSpec
+from tinygen.model.lora import merge_lora
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -54,6 +56,8 @@ class ModelFolder:
 
     @classmethod
     def read(cls, path: Path, hub_name: str | None = None) -> "ModelFolder":
+        if is_adapter(path):
+            return replace(cls.read(base_folder(path)), path=path)
         spec = read_spec(path)
         _matching_tensors(path, spec)  # until now, its sizes could be anything
         tokenizer = read_tokenizer(path, spec)
@@ -74,7 +78,12 @@ def read_spec(folder: Path) -> ModelSpec:
 
 
 def read_decoder(folder: Path, dropout: float = 0.0) -> Decoder:
-    """In fp32, whatever float type the files have."""
+    """In fp32, whatever float type the files have. A LoRA adapter is merged into its base."""
+    if is_adapter(folder):
+        decoder = read_decoder(base_folder(folder), dropout)
+        load_adapter(decoder, folder)
+        merge_lora(decoder)
+        return decoder
     spec = read_spec(folder)
     stored = _matching_tensors(folder, spec)
     _require_room(spec, folder)

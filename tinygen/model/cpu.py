@@ -155,7 +155,10 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
         """(N, C) hidden states, the (V, C) output layer, and (N, 1) targets and mask."""
         size = max(MIN_CHUNK_TOKENS, weight.size(1), LOGITS_PER_CHUNK // len(weight))
-        nats, grad_hidden, grad_weight = torch.zeros(()), [], torch.zeros_like(weight)
+        nats, grad_hidden = torch.zeros(()), []
+        grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        if torch.is_autocast_enabled("cpu"):  # once, and not for each product
+            weight = weight.to(torch.get_autocast_dtype("cpu"))
         chunks = (each.split(size) for each in (hidden * mask, targets, mask))
         for x, target, counts in zip(*chunks, strict=True):
             log_probs = F.linear(x, weight).log_softmax(dim=1)  # (size, V)
@@ -164,14 +167,17 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             # A logit's gradient is its token's probability, less one for the right token.
             grad_logits = log_probs.exp_().scatter_(1, target, target_log_prob.expm1())
             grad_hidden.append(grad_logits @ weight)
-            grad_weight += grad_logits.T @ x
+            if grad_weight is not None:
+                grad_weight += grad_logits.T @ x
         ctx.save_for_backward(torch.cat(grad_hidden).to(hidden.dtype) * mask, grad_weight)
         return nats
 
     @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         grad_hidden, grad_weight = ctx.saved_tensors
-        return grad_hidden * grad_outputs[0], grad_weight.mul_(grad_outputs[0]), None, None
+        if grad_weight is not None:
+            grad_weight.mul_(grad_outputs[0])
+        return grad_hidden * grad_outputs[0], grad_weight, None, None
 
 
 class LargeLinear(nn.Linear):
