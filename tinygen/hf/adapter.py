@@ -61,7 +61,7 @@ def load_adapter(decoder: Decoder, folder: Path) -> None:
 
 def _named_weights(decoder: Decoder) -> dict[str, Tensor]:
     """Views, under peft's names. Matrices that we stack, such as q, k and v, share one A."""
-    spec, views = decoder.spec, {}
+    spec, views = decoder.spec, dict[str, Tensor]()
     entry = ARCHITECTURES[spec.arch]
     stacked = {"attention.qkv": spec.qkv_sizes, "mlp.up": spec.up_sizes}
     for name, module in decoder.blocks.named_modules():
