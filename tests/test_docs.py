@@ -54,7 +54,7 @@ def test_pages_name_only_flags_keys_and_files_that_exist(page):
         assert flags <= set(re.findall(r"--[\w-]+", HELP[command]))
     text = page.read_text("utf-8")
     keys = re.findall(r"[` ]((?:data|tokenizer|model|train)\.[a-z_0-9]+)[`=:]", text)
-    assert set(keys) - KEYS <= {"tokenizer.json", "model.safetensors"}
+    assert set(keys) - KEYS <= {"tokenizer.json", "model.safetensors", "train.py"}
     paths = re.findall(r"`(\w+/[\w/-]+\.(?:py|yaml))`", text)
     assert [p for p in paths if not ((ROOT / p).exists() or (ROOT / "tinygen" / p).exists())] == []
 

@@ -123,6 +123,12 @@ def test_what_may_not_change_is_refused_with_both_values(cli, config, key, old, 
     assert contents(run.path) == before
 
 
+def test_a_refusal_shows_no_secret_of_a_url(cli, config):
+    tinygen.train(config, stop_at=5)
+    said = cli("resume", "--set=data.source=https://me:secret@localhost/a.txt?key=secret", code=2)
+    assert "you gave https://localhost/a.txt\n" in said.err
+
+
 def test_only_the_keys_written_are_compared(config):
     run = tinygen.train(config, {"model.heads": 2, "tokenizer.vocab_size": 5000}, stop_at=5)
     tinygen.train("book.txt", {"model.width": "auto", "tokenizer.vocab_size": 5000}, resume=True)

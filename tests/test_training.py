@@ -80,6 +80,14 @@ def test_eval_reads_other_text(cli, text_run, records_run, folder):
     assert "no text" in cli("eval", text_run.path, "--data", INPUTS / "empty.txt", code=1).err
 
 
+def test_eval_takes_the_runs_field_only_where_there_are_fields(cli):
+    lines = [line for line in prose(200).split("\n") if line]
+    Path("a.csv").write_text("id,body\n" + "".join(f"1,{line}\n" for line in lines))
+    Path("a.txt").write_text("\n".join(lines))
+    tinygen.train("a.csv", TINY | {"data.field": "body"})
+    assert cli("eval", "--data=a.csv").out == cli("eval", "--data=a.txt").out
+
+
 def test_words_are_scored_by_loss_and_unknown_rate(word_run):
     assert word_run.val_bits_per_byte is None
     assert word_run.best_scores.val_loss < 1.5
@@ -129,7 +137,14 @@ def test_the_stored_config_is_resolved_and_trains_the_same_run_again(config):
     first = tinygen.train("book.txt", {"train.steps": 12})
     stored = yaml.safe_load((first.path / "config.yaml").read_text())
     unset = {key for key, value in settings_of(first.config).items() if value is None}
-    assert unset == {"data.sha256", "tokenizer.path", "model.pretrained", "train.minutes"}
+    assert unset == {
+        "data.sha256",
+        "data.separator",
+        "tokenizer.path",
+        "model.pretrained",
+        "train.minutes",
+    }
+    assert "auto" not in settings_of(first.config).values()
     assert stored["model"]["heads"] == 4
     assert same_bits(tinygen.train(first.path / "config.yaml").latest, first.latest)
 

@@ -52,7 +52,7 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
 
 def test_init_train_ctrl_c_sample_and_resume_in_an_empty_folder(programs):
     installed = run(programs / "pip", "freeze").stdout
-    assert re.findall(r"(?m)^(pytest|transformers|symusic|torch)==", installed) == ["torch"]
+    assert re.findall(r"(?m)^(pytest|transformers|peft|torch)==", installed) == ["torch"]
     tinygen, folder = programs / "tinygen", Run(Path("checkpoints/python-reference"))
     train = [tinygen, "train", "config.yaml"]
     train += [f"--set={key}={value}" for key, value in (TINY | {"train.steps": 1000}).items()]

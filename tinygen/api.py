@@ -8,11 +8,14 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from tinygen import files
-from tinygen.config.load import ConfigLike, Location, checked_overrides, load_config
-from tinygen.config.schema import Device, ExportFormat, FloatType
+from tinygen.config.load import ConfigLike, Location, Settings, checked_overrides, load_config
+from tinygen.config.schema import DataConfig, Device, ExportFormat, FloatType
 from tinygen.data.corpus import Corpus, prepare, read_for_scoring
 from tinygen.data.download import Progress, silent
-from tinygen.data.sources import is_report
+from tinygen.data.kinds import TEXT
+from tinygen.data.readers import READERS
+from tinygen.data.screening import is_report
+from tinygen.data.sources import find_sources
 from tinygen.errors import UsageError
 from tinygen.runs import find
 from tinygen.runs.checkpoint import Checkpoint
@@ -119,8 +122,7 @@ def evaluate(
     target = find.locate(model)
     run = find.run_of(target)
     if data:
-        inherited = {"data.field": run.config.data.field} if run else {}
-        reading = load_config({"data.source": list(data), **inherited}, overrides).data
+        reading = _how_to_read(data, overrides, run)
         text_model = _load(target, device)
         tokens = read_for_scoring(reading, text_model.tokenizer, text_model.kind)
         corpus = find.corpus_of(target)
@@ -138,6 +140,20 @@ def evaluate(
     return Evaluation(
         text_model.score_tokens(tokens), compress(tokens, text_model.tokenizer), primed
     )
+
+
+def _how_to_read(data: Sequence[Location], overrides: Overrides, run: Run | None) -> DataConfig:
+    """With the run's own field and separator, where these files can have them."""
+    given: Settings = {"data.source": list(data)}
+    reading = load_config(given, overrides).data
+    if run is None:
+        return reading
+    first, trained = find_sources(reading, silent, use_splits=False).train[0], run.config.data
+    if READERS[first.format].has_fields:
+        return load_config(given | {"data.field": trained.field}, overrides).data
+    if first.kind is TEXT:
+        return load_config(given | {"data.separator": trained.separator}, overrides).data
+    return reading
 
 
 def check(model: Location | None = None, device: Device | None = None) -> list["Finding"]:

@@ -168,7 +168,8 @@ def read_for_scoring(data: DataConfig, tokenizer: Tokenizer, kind: Kind) -> Toke
     """All of `data.source`, with no split. A records model takes a text file as lines."""
     sources = find_sources(data, silent, use_splits=False)
     _require_same_vocabulary(sources, kind)
-    if kind.is_records and sources.kind is TEXT and data.format == AUTO:
+    is_plain = sources.kind is TEXT and all(file.format == "text" for file in sources.train)
+    if kind.is_records and is_plain and data.format == AUTO:
         return read_for_scoring(data.model_copy(update={"format": "lines"}), tokenizer, kind)
     sources.report_skipped()
     found = survey(sources, data, silent)

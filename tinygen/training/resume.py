@@ -14,7 +14,7 @@ from typing import Any
 from tinygen import files, formatting
 from tinygen.config.load import Settings, chosen, is_local, settings_of, validate, with_settings
 from tinygen.config.schema import AUTO, CHANGEABLE, PATH, PER_MACHINE, REFITTED, Config, keys_with
-from tinygen.data.download import Progress, silent
+from tinygen.data.download import Progress, public_url, silent
 from tinygen.data.sources import find_sources
 from tinygen.errors import TinygenError, UsageError
 from tinygen.runs.checkpoint import Checkpoint, Manifest
@@ -138,7 +138,7 @@ def _accepted(run: Run, written: Settings) -> Settings:
         if key in changeable or (is_path and _has_only_moved(run, key, value)):
             changes[key] = value
         elif value != stored[key] and (is_path or chosen({key: value})):  # `auto` agrees with any
-            had, given = formatting.setting(stored[key]), formatting.setting(value)
+            had, given = _shown(stored[key]), _shown(value)
             refused.append(f"{key}: the run has {had}, and you gave {given}")
     if refused:
         raise UsageError(
@@ -146,6 +146,10 @@ def _accepted(run: Run, written: Settings) -> Settings:
             + "\nRestore them, or start a new run."
         )
     return changes
+
+
+def _shown(value: Any) -> str:
+    return formatting.setting([*map(public_url, value)] if isinstance(value, list) else value)
 
 
 def _has_only_moved(run: Run, key: str, new: Any) -> bool:

@@ -12,6 +12,7 @@ from tinygen.data.readers.recognise import by_content
 from tinygen.data.readers.text import Notes
 from tinygen.errors import TinygenError
 from tinygen.music.events import to_events
+from tinygen.music.midi import read_piece
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,6 @@ class Reader:
 
 
 def _read_midi(path: Path, data: DataConfig, notes: Notes) -> Iterator[str]:
-    from tinygen.music.midi import read_piece  # only now, as it needs the music extra
-
     piece = read_piece(path)
     notes.skipped["drum track"] += piece.drum_tracks
     yield to_events(piece.notes)
@@ -47,7 +46,7 @@ READERS: dict[Format, Reader] = {
     "json": Reader(RECORDS, json_files.read_json, (".json",), has_fields=True),
     "jsonl": Reader(RECORDS, json_files.read_json_lines, (".jsonl", ".ndjson"), has_fields=True),
     "parquet": Reader(RECORDS, tables.read_parquet, (".parquet",), is_binary=True, has_fields=True),
-    "midi": Reader(MUSIC, _read_midi, (".mid", ".midi", ".kar"), is_binary=True),
+    "midi": Reader(MUSIC, _read_midi, (".mid", ".midi", ".kar", ".rmi"), is_binary=True),
 }
 
 
