@@ -364,6 +364,7 @@ def test_records_that_share_a_system_prompt_are_no_repeats(folder, count):
 
 def test_records_longer_than_the_cap_are_validated_and_keep_their_ends(folder, monkeypatch):
     monkeypatch.setattr(split, "MAX_HELD_OUT_BYTES", 10_000)
+    monkeypatch.setattr(split, "STRETCH_CHARS", 400)
     records = [story(2200, seed) for seed in range(20)]
     train, val, notes = sides(records)
     assert length(val) == pytest.approx(10_000, rel=0.1)

@@ -25,7 +25,7 @@ MANY_FILES = 20
 STRETCH_CHARS = 4000  # longer than a context, and short enough for 60 places in a large file
 CANDIDATE_CHARS = 600  # of running text: enough to recognise another draft of it
 MAX_COST = 1 / 3  # of the corpus, that may leave training for there to be any validation at all
-STOCK_SAMPLE = 100  # records
+STOCK_SAMPLE = 100  # records, in which to look for wording that many share
 REMEMBERED_BYTES = 16_000_000  # a corpus that fits in this is parsed once, and not on every pass
 STRING_BYTES = 60  # what Python adds to each record
 
@@ -185,13 +185,15 @@ class Split:
         share = self.quota / self.total_bytes
         threshold, lowest, runner_up = share * 2**32, 2**32, Excerpt(0, 0, "")
         drawn: dict[str, Candidate] = {}
-        stretches = []
+        stretches, owed = [], 0.0
         for number, record in self._records(self.survey.train):
             # The multiplication scatters the checksums of records that are nearly alike.
             ticket = zlib.crc32(record.encode()) * 2654435761 % 2**32
             if len(record) > MAX_HELD_OUT_BYTES:
-                size = round(share * len(record))
-                stretches += self._draw_stretches(number, [record], len(record), size)
+                owed += share * len(record)
+                if owed >= min(STRETCH_CHARS, self.quota / 4):  # scraps would be scored too harshly
+                    stretches += self._draw_stretches(number, [record], len(record), round(owed))
+                    owed = 0
             elif ticket < threshold:
                 key = _key(record)
                 if key not in drawn:
@@ -290,13 +292,11 @@ class Split:
             (each for each in reversed(drawn) if each.cost),
             key=lambda each: (each.cost < each.size / 3, round(each.cost / each.size).bit_length()),
         ):
-            share = 1.2 * self.data.val_fraction if size >= PASSAGE else MAX_COST
-            if (
-                size < wanted
-                and spent + candidate.size + candidate.cost <= share * self.total_chars
-            ):
+            share = 1.25 * self.data.val_fraction if size >= PASSAGE else MAX_COST
+            price = candidate.size + candidate.cost
+            if size < wanted and spent + price <= share * self.total_chars:
                 kept.append(candidate)
-                size, spent = size + candidate.size, spent + candidate.size + candidate.cost
+                size, spent = size + candidate.size, spent + price
             else:
                 returned.append(candidate)
         return sorted(kept, key=lambda candidate: candidate.excerpt), returned
@@ -327,10 +327,8 @@ class Split:
 
     @cached_property
     def _stock(self) -> Hashes:
-        first = islice(
-            self._records(self.survey.train), STOCK_SAMPLE if self.kind.is_records else 0
-        )
-        return stock_shingles(record for _, record in first)
+        records = self._records(self.survey.train if self.kind.is_records else [])
+        return stock_shingles(record for _, record in islice(records, STOCK_SAMPLE))
 
     def _index(self, candidates: list[Candidate]) -> PassageIndex:
         excerpts = [candidate.excerpt for candidate in candidates if candidate.is_long]
