@@ -11,10 +11,11 @@ import torch
 from foreign import edit_json, save_gpt2
 from gguf import GGUFReader
 from helpers import INPUTS, prose
-from huggingface_hub import constants
+from huggingface_hub import constants, snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tinygen
+from tinygen.inference.check import logits_one_at_a_time
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -87,6 +88,14 @@ def test_only_what_is_needed_is_downloaded_and_it_then_works_offline(hub, shard)
     assert tinygen.load("hf:me/tiny").generate("this", seed=0, max_tokens=9) == expected
 
 
+def test_a_model_that_was_cached_without_its_card_works_offline(hub):
+    save_gpt2("served/tiny")
+    Path("served/tiny/README.md").write_text("---\nlicense: mit\n---\n")
+    snapshot_download("me/tiny", ignore_patterns="README.md")
+    go_offline(hub)
+    assert tinygen.load("hf:me/tiny").metadata.base_model == "me/tiny"
+
+
 def test_an_unsupported_architecture_is_refused_before_its_weights_are_fetched(hub, cli):
     save_gpt2("served/other")
     edit_json("served/other/config.json", model_type="mamba")
@@ -152,7 +161,9 @@ def test_a_real_model_gives_the_logits_and_text_of_transformers(name, from_hub):
     assert ids == tokenizer(text).input_ids
     with torch.no_grad():
         row = torch.tensor([ids[:256]])
-        assert (ours.decoder(row) - theirs(row).logits).abs().max() < 1e-3
+        expected = theirs(row).logits
+        assert (ours.decoder(row) - expected).abs().max() < 1e-3
+        assert (logits_one_at_a_time(ours.decoder, row) - expected).abs().max() < 1e-3
     inputs = tokenizer("this is a", return_tensors="pt")
     greedy = theirs.generate(**inputs, do_sample=False, max_new_tokens=24)[0, 3:]
     assert ours.generate("this is a", temperature=0, max_tokens=24) == tokenizer.decode(greedy)

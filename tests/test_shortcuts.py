@@ -70,7 +70,6 @@ def test_a_cpus_gradients_are_the_plain_decoders(
 )
 def test_inference_gives_the_plain_decoders_logits(arch, features, large_from, monkeypatch):
     monkeypatch.setattr(cpu, "MIN_LARGE_WEIGHTS", large_from)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     decoder = random_decoder(arch, **features)
     plain = Decoder(decoder.spec)
     plain.load_state_dict(decoder.state_dict())

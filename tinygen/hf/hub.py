@@ -5,7 +5,7 @@ Of weights, only safetensors are fetched.
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from tinygen.config.load import HUB_PREFIX
 from tinygen.errors import TinygenError, UsageError
 from tinygen.hf.folder import INDEX_FILE, WEIGHTS_FILE, read_spec
-from tinygen.hf.metadata import CONFIG_FILE, READ_FILES
+from tinygen.hf.metadata import CARD_FILE, CONFIG_FILE, READ_FILES
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,9 @@ def download(name: str) -> Path:
         spec = read_spec(folder)  # refuse a model that we cannot run before its weights arrive
         if is_new := not any(folder.glob("*.safetensors")):
             log.info(f"Downloading {name}, which has {spec.parameters:,} parameters.")
+        # transformers caches no card, and a model that it fetched should still run offline.
+        with disable_progress_bars(), suppress(errors.LocalEntryNotFoundError):
+            snapshot(allow_patterns=CARD_FILE)
         with nullcontext() if is_new else disable_progress_bars():
             return Path(snapshot(allow_patterns=[*READ_FILES, *WEIGHT_PATTERNS]))
 

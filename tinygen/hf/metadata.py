@@ -23,7 +23,7 @@ GENERATION_FILE = "generation_config.json"
 TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 WRITTEN_FILES = (CONFIG_FILE, GENERATION_FILE, TOKENIZER_FILE, TOKENIZER_CONFIG_FILE)
-READ_FILES = (*WRITTEN_FILES, CHAT_TEMPLATE_FILE, CARD_FILE)
+READ_FILES = (*WRITTEN_FILES, CHAT_TEMPLATE_FILE)
 
 DEFAULT_MAX_TOKENS = 200
 UNNAMED_BASE = "another model"  # a base on the user's disk, whose path is not for sharing

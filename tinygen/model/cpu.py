@@ -23,6 +23,7 @@ LOGITS_PER_CHUNK = 1 << 19
 # Each chunk reads the whole output layer, which fewer tokens than this, or than C, would not repay.
 MIN_CHUNK_TOKENS = 256
 MIN_LARGE_WEIGHTS = 1 << 18  # in a matrix
+SHARES = 8  # a large product is summed in parts, which threads can share and which round less
 
 Array = NDArray[np.float32]
 Layer = Callable[[Array], Array]
@@ -43,15 +44,11 @@ def speed_up_inference(decoder: Decoder) -> None:
     if not parts <= _OneTokenBlock.KNOWN_PARTS:
         return
     decoder.__class__ = InferenceDecoder
-    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    if not (is_x86 and torch.backends.mkldnn.is_available()):
-        return
-    for module in decoder.modules():
-        if type(module) is nn.Linear and module.weight.numel() >= MIN_LARGE_WEIGHTS:
-            module.__class__ = LargeLinear
-            _store_by_column(module.weight)
-    if decoder.spec.tied and decoder.output_weight.numel() >= MIN_LARGE_WEIGHTS:
-        _store_by_column(decoder.output_weight)
+    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        layers = (each for each in decoder.blocks.modules() if isinstance(each, nn.Linear))
+        for weight in (decoder.output_weight, *(layer.weight for layer in layers)):
+            if weight.numel() >= MIN_LARGE_WEIGHTS:
+                _store_by_column(weight)
 
 
 def uses_bands(dtype: torch.dtype, keys: int) -> bool:
@@ -180,23 +177,6 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         return grad_hidden * grad_outputs[0], grad_weight, None, None
 
 
-class LargeLinear(nn.Linear):
-    """On an AMD CPU, torch's usual products take twice as long as oneDNN's."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return _linear(input, self.weight, self.bias)
-
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if weight.is_contiguous() or not _is_fp32_inference(x):
-        return F.linear(x, weight, bias)
-    return cast(Tensor, torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], ""))
-
-
-def _is_fp32_inference(x: Tensor) -> bool:
-    return x.is_cpu and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
-
-
 def _store_by_column(weight: Tensor) -> None:
     """For `_product`. A few rows are moved at a time, which is four times as fast."""
     weight.data = torch.cat([rows.T for rows in weight.detach().split(64)], dim=1).T
@@ -214,8 +194,9 @@ class InferenceDecoder(ChunkedDecoder):
         weights: list[Tensor] | None = None,
         last_only: bool = False,
     ) -> Tensor:
-        is_plain = segments is None and weights is None and _is_fp32_inference(ids)
-        if not (cache and ids.numel() == 1 and is_plain):
+        is_one_token = ids.numel() == 1 and ids.is_cpu and segments is None and weights is None
+        needs_torch = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")
+        if needs_torch or not (cache and is_one_token):
             return super().forward(ids, segments, cache, weights, last_only)
         embedded, rotate = self.positions(self.embedding(ids), torch.tensor([[cache[0].length]]))
         rotation = rotate(torch.eye(self.spec.head_size)).numpy().squeeze()  # (D, D)
@@ -224,9 +205,6 @@ class InferenceDecoder(ChunkedDecoder):
         for block, layer_cache in zip(blocks, cache, strict=True):
             x = block(x, rotation, layer_cache)
         return torch.from_numpy(output(norm(x))[None, None])
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return _linear(hidden, self.output_weight)
 
     @cached_property
     def _one_token_layers(self) -> tuple[list["_OneTokenBlock"], Layer, Layer]:
@@ -298,14 +276,14 @@ def _norm(module: nn.Module) -> Layer:
 def _product(weight: Tensor, bias: Tensor | None = None) -> Layer:
     """With a large matrix, all that counts is how fast it is read from memory. Of torch's kernels,
     only the one that sums weighted rows of an embedding reads at full speed on every x86 CPU."""
-    columns, threads = weight.detach().T, torch.get_num_threads()
-    indices, starts = torch.arange(len(columns)), torch.arange(threads) * len(columns) // threads
+    columns = weight.detach().T
+    indices, starts = torch.arange(len(columns)), torch.arange(SHARES) * len(columns) // SHARES
 
     def sum_of_columns(x: Array) -> Array:
         shares, *_ = torch.embedding_bag(
             columns, indices, starts, per_sample_weights=torch.from_numpy(x)
         )
-        return cast(Array, np.add.reduce(shares.numpy()))  # one from each thread
+        return cast(Array, np.add.reduce(shares.numpy()))
 
     multiply: Layer = weight.detach().numpy().dot if weight.is_contiguous() else sum_of_columns
     if bias is None:
