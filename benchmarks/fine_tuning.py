@@ -1,46 +1,70 @@
-"""What five minutes of fine-tuning gain on the last tenth of a text, which the run never reads.
+"""How soon tinygen reaches the held-out loss of five minutes of `transformers` with `peft`.
 
-python benchmarks/fine_tuning.py TEXT [KEY=VALUE]...
+Both fine-tune on the first nine tenths of each text, as whole processes. `peft` then loads each
+one's adapter, and scores it in fp32 on windows from all through the last tenth.
+
+python benchmarks/fine_tuning.py TEXT...
 """
 
 import math
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import processes
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import tinygen
-from tinygen.data.batches import scoring_batches
-from tinygen.data.tokens import chunks_of, encode_in_memory
-from tinygen.inference.scoring import summed_loss
+from tinygen.config.load import HUB_PREFIX, load_config
 
-
-def bits_per_byte(checkpoint: Path, text: str, window: int) -> float:
-    model = tinygen.load(checkpoint, "cpu")
-    tokens = encode_in_memory(chunks_of([text]), model.tokenizer, model.kind)
-    batches = scoring_batches(tokens, window, batch_size=max(1, 512 // window))
-    nats = sum(summed_loss(model.decoder, batch) for batch in batches)
-    return nats / math.log(2) / tokens.text_bytes
+CONFIG = processes.HERE.parent / "configs/finetune.yaml"
+MODEL = str(load_config(CONFIG).model.pretrained).removeprefix(HUB_PREFIX)
+PEER_LR = 1e-3
+OUR_MINUTES = (2.5, 3.9, 5)  # tried in turn, until one is as good as the peer
+WINDOWS, WINDOW = 20, 512
 
 
-def main(source: Path, *settings: str) -> None:
+@torch.inference_mode()
+def bits_per_byte(adapter: Path | None, text: str) -> float:
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    model: Any = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    model = PeftModel.from_pretrained(model, adapter) if adapter else model
+    ids = torch.tensor(tokenizer(text).input_ids)
+    starts = torch.linspace(0, len(ids) - WINDOW, WINDOWS).long()
+    windows = [ids[None, start : start + WINDOW] for start in starts]
+    nats = sum(float(model(each, labels=each).loss) * (WINDOW - 1) for each in windows)
+    size = sum(len(str(tokenizer.decode(each[0, 1:])).encode()) for each in windows)
+    return nats / math.log(2) / size
+
+
+def compare(source: Path, scratch: Path) -> None:
     text = source.read_text("utf-8")
     cut = text.index("\n", int(0.9 * len(text)))
-    config = processes.HERE.parent / "configs/finetune-gpt2.yaml"
-    with tempfile.TemporaryDirectory() as name:
-        (train := Path(name, "train.txt")).write_text(text[:cut], "utf-8")
-        result, run = processes.tinygen(config, Path(name), f"data.source={train}", *settings)
-        tokens = sum(row.tokens for row in run.metrics)
-        print(f"{tokens:,} tokens in {result.seconds:.0f} s, in {run.config.train.precision}")
-        models = (run.checkpoint_path(0), run.best or run.path)
-        processes.print_heading("scored in windows of", "before", "after", "lower by")
-        for window in (tinygen.load(run).decoder.spec.seq_len, run.config.model.seq_len):
-            before, after = (bits_per_byte(model, text[cut:], window) for model in models)
-            processes.print_row(
-                window, f"{before:.3f}", f"{after:.3f}", f"{1 - after / before:.2%}"
-            )
+    (train := scratch / "train.txt").write_text(text[:cut], "utf-8")
+    before = bits_per_byte(None, text[cut:])
+    processes.print_row(source.name, "untouched", "", "", f"{before:.4f}", "")
+
+    def report(name: str, adapter: Path | None, seconds: float, tokens: int) -> float:
+        after = bits_per_byte(adapter, text[cut:])
+        cells = f"{seconds:.0f}", f"{tokens:,}", f"{after:.4f}", f"{1 - after / before:.1%}"
+        processes.print_row("", name, *cells)
+        return after
+
+    peer = processes.HERE / "peft_peer.py", MODEL, train, "peer", f"--lr={PEER_LR}"
+    tokens, seconds = processes.timed(*peer, folder=scratch)
+    target = report("`peft`", scratch / "peer", seconds, int(tokens))
+    for minutes in OUR_MINUTES:
+        settings = f"data.source={train}", f"train.minutes={minutes}"
+        result, run = processes.tinygen(CONFIG, scratch, *settings)
+        trained_on = sum(row.tokens for row in run.metrics)
+        if report(f"tinygen, {minutes} minutes", run.best, result.seconds, trained_on) <= target:
+            break
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), *sys.argv[2:])
+    processes.print_heading("text", "run", "seconds", "tokens", "bits per byte", "lower by")
+    for name in sys.argv[1:]:
+        with tempfile.TemporaryDirectory() as folder:
+            compare(Path(name), Path(folder))

@@ -10,7 +10,7 @@ MANY_FINE_TUNING_EPOCHS = 2.5
 MAX_EXTENSION = 10  # times the steps so far
 MEMORISED_SHARE = 0.4  # over and above what held-out text shares with the training text
 BZIP2_NOISE = 0.03  # its size after the training text jumps about by this much
-ENGLISH_MODEL = "hf:distilbert/distilgpt2"
+ENGLISH_MODEL = "hf:HuggingFaceTB/SmolLM2-135M"
 QUICK_FINE_TUNING_BYTES = 30_000  # the default budget gets through this much text
 
 NextStep = tuple[str, str]  # the advice, and its command if it has one

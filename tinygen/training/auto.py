@@ -55,8 +55,8 @@ MAX_RECORD_SAMPLE_TOKENS = 8192
 
 LORA_FROM_PARAMETERS = 1e8
 LORA_RANK = 16
-LORA_LR = 1e-3
-LORA_SPEEDUP = 3
+LORA_LR = 2e-3  # for up to 120 steps
+LORA_SPEEDUP = 3  # frozen matrices need no gradient, and large products run nearer the peak rate
 FINE_TUNING_MIN_SEQ_LEN = 256
 FINE_TUNING_LR_TIMES_WIDTH = 0.115
 FINE_TUNING_EPOCHS = 3  # a large model begins to memorise soon after
@@ -197,6 +197,7 @@ def _choose_fine_tuning(
     is_small = base.parameters < LORA_FROM_PARAMETERS
     lora_rank = choose("train.lora_rank", 0 if is_small and is_roomy else LORA_RANK)
 
+    # However long the model's context is, training uses only the start of it.
     flops_per_token = replace(base, seq_len=min(base.seq_len, 1024)).flops_per_token
     flops_per_token //= LORA_SPEEDUP if lora_rank else 1
     tokens_seen = min(flops / flops_per_token, FINE_TUNING_EPOCHS * tokens)
@@ -207,12 +208,13 @@ def _choose_fine_tuning(
     power_of_two = max(2 ** round(math.log2(length)), FINE_TUNING_MIN_SEQ_LEN)
     seq_len = choose("model.seq_len", min(power_of_two, base.seq_len))
 
-    if lora_rank:
-        choose("train.batch_size", 1 if seq_len >= 256 else 512 // seq_len)
-        choose("train.lr", LORA_LR)
-        choose("model.dropout", 0.0)
-    step_tokens = seq_len * choose("train.batch_size", _batch_size(tokens_seen, tokens, seq_len))
+    batch_size = _batch_size(tokens_seen, tokens, seq_len, least=1 if lora_rank else 2)
+    step_tokens = seq_len * choose("train.batch_size", batch_size)
     steps = choose("train.steps", max(FINE_TUNING_MIN_STEPS, round(tokens_seen / step_tokens)))
+    if lora_rank:
+        choose("model.dropout", 0.0)  # few weights train, and today's models never met dropout
+        choose("train.lr", _tidy(LORA_LR * min(1, (120 / steps) ** 0.25)))
+        choose("train.warmup_steps", max(1, steps // 10))
     epochs, lr = steps * step_tokens / tokens, FINE_TUNING_LR_TIMES_WIDTH / base.width
     choose("model.dropout", 0.0 if epochs <= 1 else 0.1)
     choose("train.optimizer", "adamw")
@@ -223,7 +225,8 @@ def _choose_fine_tuning(
     choose("train.weight_decay", 0.01)
     choose("train.bpe_dropout", 0.0)
     # Validating and saving are slow at this size, and until text repeats, there is little to catch.
-    rarely = math.ceil(steps / max(2, FINE_TUNING_VALIDATIONS_PER_EPOCH * epochs))
+    least = 1 if lora_rank else 2
+    rarely = math.ceil(steps / max(least, FINE_TUNING_VALIDATIONS_PER_EPOCH * epochs))
     choose("train.eval_every", max(rarely, _eval_interval(steps, step_tokens, corpus.val, least=1)))
     return replace(base, seq_len=seq_len)
 
@@ -234,7 +237,7 @@ def _choose_training(settings: Settings, corpus: Corpus, spec: ModelSpec, flops:
     # A tiny model on a tiny corpus is short of steps long before it is short of text.
     useful_epochs = _clamp(6000 / math.sqrt(tokens), HARMLESS_EPOCHS, 100)
     tokens_seen = min(flops / spec.flops_per_token, useful_epochs * tokens)
-    batch_size = choose("train.batch_size", _batch_size(tokens_seen, tokens, spec.seq_len))
+    batch_size = choose("train.batch_size", _batch_size(tokens_seen, tokens, spec.seq_len, least=2))
     choose("train.micro_batch_size", min(batch_size, memory.easy_batch_size(spec, device)))
     step_tokens = batch_size * spec.seq_len
     steps = choose("train.steps", max(MIN_STEPS, int(round(tokens_seen / step_tokens, -1))))
@@ -278,10 +281,10 @@ def _record_seq_len(tokens: Tokens) -> int:
     return int(_clamp(32 * math.ceil(longest / 32), 32, LONGEST_SEQ_LEN))
 
 
-def _batch_size(tokens_seen: float, corpus_tokens: int, seq_len: int) -> int:
+def _batch_size(tokens_seen: float, corpus_tokens: int, seq_len: int, least: int) -> int:
     """Batch and steps grow together. A small corpus learns better from more, noisier steps."""
     step_tokens = min(1.7 * math.sqrt(tokens_seen), 4 * math.sqrt(corpus_tokens))
-    return max(2, round(_clamp(step_tokens, 256, 32_768) / seq_len))
+    return max(least, round(_clamp(step_tokens, 256, 32_768) / seq_len))
 
 
 def _repetition(epochs: float) -> float:
