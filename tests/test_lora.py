@@ -78,7 +78,9 @@ def test_the_run_holds_the_base_once_and_trains_only_the_adapter(base):
     assert state == pytest.approx(2 * 4 * lora_parameters(before.spec, 4), rel=0.2)
 
 
-@pytest.mark.parametrize("settings", [{}, {"train.precision": "bf16", "model.dropout": 0.1}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"train.precision": "bf16", "model.dropout": 0.1}], ids=str
+)
 def test_it_resumes_and_branches_bit_for_bit_with_the_base_gone(base, settings):
     settings = LORA | settings | {"train.steps": 12, "train.save_every": 5}
     whole, paused = (tinygen.train("sequel.txt", settings, stop_at=n) for n in (None, 3))
@@ -91,7 +93,14 @@ def test_it_resumes_and_branches_bit_for_bit_with_the_base_gone(base, settings):
 
 def test_every_command_takes_it_and_it_can_be_fine_tuned_again(base, cli):
     run = tinygen.train("sequel.txt", LORA)
-    for command in ("sample", "eval", "check", "report", "attention --prompt=a", "export --out=a.gguf"):
+    for command in (
+        "sample",
+        "eval",
+        "check",
+        "report",
+        "attention --prompt=a",
+        "export --out=a.gguf",
+    ):
         cli(*command.split())
     settings = {"model.pretrained": run, "train.steps": 2}
     again = tinygen.train("sequel.txt", settings)
@@ -117,7 +126,8 @@ def test_it_is_for_fine_tuning_and_fixed_for_a_run(base, cli):
 
 
 @pytest.mark.parametrize(
-    ("layers", "gigabytes", "is_lora"), [(2, 16, False), (6, 16, False), (6, 4, True), (12, 64, True)]
+    ("layers", "gigabytes", "is_lora"),
+    [(2, 16, False), (6, 16, False), (6, 4, True), (12, 64, True)],
 )
 def test_auto_takes_it_for_a_large_model_or_a_small_memory(layers, gigabytes, is_lora, monkeypatch):
     save_gpt2("base")

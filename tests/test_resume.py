@@ -1,4 +1,6 @@
 import json
+import os
+import shlex
 import shutil
 from functools import partial
 from pathlib import Path
@@ -16,10 +18,14 @@ from helpers import (
 )
 
 import tinygen
+from tinygen import files
+from tinygen.analysis.commands import commands_for, for_terminal
 from tinygen.config.load import validate
 from tinygen.config.schema import REFITTED, keys_with
+from tinygen.data.corpus import Corpus
 from tinygen.errors import TinygenError, UsageError
 from tinygen.runs.run import Run
+from tinygen.training.callbacks import Callbacks
 
 
 def names(run):
@@ -335,3 +341,110 @@ def test_two_threads_resume_bit_for_bit_too(config, request):
     settings = {"model.width": 96, "model.seq_len": 128, "model.dropout": 0.1, "train.steps": 4}
     resumed = tinygen.resume(tinygen.train(config, settings, stop_at=2))
     assert same_bits(resumed.latest, tinygen.train(config, settings).latest)
+
+
+@pytest.mark.parametrize("command", [["resume"], ["train", "book.txt", "--resume"]], ids=str)
+def test_an_extension_keeps_a_key_that_repeats_what_auto_chose(cli, config, command):
+    run = tinygen.train(config)
+    cli(*command, "--set=train.steps=2000", "--set=train.bpe_dropout=0", "--stop-at=21")
+    assert run.config.train.bpe_dropout == 0
+
+
+def test_an_extension_by_the_runs_own_config_is_refitted(config):
+    run = tinygen.train(config)
+    tinygen.train(run.path / "config.yaml", {"train.steps": 2000}, resume=True, stop_at=21)
+    assert run.config.train.bpe_dropout > 0
+
+
+def killed_before_saving(start, *arguments):
+    def kill(run, spec):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        start(*arguments, callbacks=Callbacks(on_start=kill))
+
+
+@pytest.mark.parametrize("stop_at", [5, None])
+def test_a_new_length_is_fitted_once_even_if_killed_before_it_saves(config, stop_at):
+    run = tinygen.train(config, {"model.seq_len": 128}, stop_at=stop_at)
+    killed_before_saving(tinygen.resume, run, {"train.steps": 400})
+    fitted = run.config
+    assert tinygen.resume(run, stop_at=run.step + 1).config == fitted
+
+
+def test_an_extension_that_never_saved_can_be_called_off(config):
+    before = (run := tinygen.train(config)).config
+    killed_before_saving(tinygen.resume, run, {"train.steps": 400})
+    tinygen.resume(run, {"train.steps": 20})
+    assert (run.step, run.config) == (20, before)
+
+
+def test_a_run_with_no_checkpoint_is_fitted_to_a_new_length(config):
+    killed_before_saving(tinygen.train, config, {"model.seq_len": 128, "train.steps": 1000})
+    resumed = tinygen.resume(None, {"train.steps": 100}, stop_at=1)
+    fresh = tinygen.train(config, {"model.seq_len": 128, "train.steps": 100}, stop_at=1)
+    assert resumed.config == fresh.config
+
+
+def test_a_restarted_job_keeps_the_minutes_that_were_added_meanwhile(config):
+    job = partial(tinygen.train, config, resume=True)
+    run = job({"train.minutes": 0.05}, stop_at=1)
+    steps = tinygen.resume(run, {"train.minutes": 0.2}, stop_at=2).config.train.steps
+    assert job({"train.minutes": 0.05}, stop_at=3).config.train.steps == steps
+    assert run.asked["train.minutes"] == 0.05
+    assert job({"train.minutes": 0.06}, stop_at=4).asked["train.minutes"] == 0.06
+
+
+def test_the_advice_to_train_again_runs_after_minutes_and_then_steps(cli, config):
+    run = tinygen.train(config, {"train.minutes": 0.05}, stop_at=1)
+    tinygen.resume(run, {"train.steps": 3})
+    cli(*shlex.split(commands_for(run, for_terminal).train_gently)[1:])
+
+
+def test_a_config_kept_from_a_run_is_not_cleared_as_a_killed_start(config):
+    run = tinygen.train(config)
+    shutil.rmtree(run.corpus.folder)
+    for checkpoint in run.checkpoints():
+        shutil.rmtree(checkpoint.path)
+    for name in ("run.json", "metrics.jsonl"):
+        (run.path / name).unlink()
+    kept = contents(run.path)
+    assert tinygen.train(run.path / "config.yaml").path != run.path
+    assert contents(run.path) == kept
+
+
+@pytest.mark.parametrize("when", ["hide_from_git", "record"])
+def test_an_interrupted_start_or_branch_leaves_nothing(config, folder, monkeypatch, when):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    run = tinygen.train(config, {"train.save_every": 5})
+    monkeypatch.setattr(Run, when, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        tinygen.train(config)
+    with pytest.raises(KeyboardInterrupt):
+        tinygen.resume(run.path / "step-000015")
+    assert [*folder.glob("checkpoints/*")] == [run.path]
+
+
+def test_a_run_that_loses_its_run_json_while_training_keeps_its_tokens(config):
+    def lose(row):
+        if row.step == 20:
+            Path("run/run.json").unlink()
+
+    run = tinygen.train(config, out="run", callbacks=Callbacks(on_step=lose))
+    assert Corpus(run.corpus.folder).find_damage() is None
+
+
+def test_an_unreadable_folder_among_the_runs_is_passed_over(cli, config, monkeypatch):
+    def is_run(path, real=files.is_run):
+        if path.name == "theirs":  # the tests may be run as root, whom no permission stops
+            raise PermissionError(13, "Permission denied")
+        return real(path)
+
+    tinygen.train(config)
+    Path("checkpoints/theirs").mkdir()
+    monkeypatch.setattr(files, "is_run", is_run)
+    assert "Passing over" in cli("sample", "--max-tokens=1").err
+    monkeypatch.setattr(os, "access", lambda path, mode: Path(path).name != "theirs")
+    assert tinygen.train(config, {"name": "theirs"}, stop_at=1).path.name == "theirs-2"

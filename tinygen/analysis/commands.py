@@ -40,6 +40,8 @@ def named_settings(settings: Settings, name: Naming) -> Settings:
 def commands_for(run: Run, name: Naming) -> Commands:
     settings = named_settings(settings_of(run.config), name)
     asked = {key: settings.get(key, value) for key, value in run.asked.items()}
+    if "train.steps" in asked:  # given on resuming, they took the place of any minutes
+        asked.pop("train.minutes", None)
     reading = {key: value for key, value in asked.items() if key.startswith("data.")}
     # If the user chose a rate, the automatic one is a better guess than any fraction of theirs.
     has_own_rates = asked.keys() & {*LEARNING_RATES}

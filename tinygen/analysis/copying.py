@@ -100,6 +100,8 @@ def copy_rate(model: TextModel, corpus: Corpus) -> CopyRate:
         f"{share:.1%} of the text of {count} unprompted samples, as {whole}stretches of "
         f"{shortest_stretch(kind)} or more"
     )
+    if model.metadata.base_model:
+        summary += "; what it read before fine-tuning was not compared"
     return CopyRate(count, share, exact if kind.is_records else None, summary)
 
 
@@ -123,24 +125,28 @@ class CopyFinder:
 
     def _find(self, samples: Sequence[Sample]) -> list[Copied]:
         # Encoded afresh, since a model may spell a passage in other tokens than the corpus does.
-        rows = self._encoded([sample.text for sample in samples])
-        places = [(side.ids, self._places(side.ids, rows)) for side in self.sides]
+        sequences = self._encoded([sample.text for sample in samples])
+        places = [(side.ids, self._places(side.ids, sequences)) for side in self.sides]
         found = []
-        for sample, row, exact in zip(samples, rows, self._exact(samples), strict=True):
+        for sample, sequence, exact in zip(samples, sequences, self._exact(samples), strict=True):
             if exact:
                 length = self.kind.length(sample.text)
                 found.append(Copied(length, length, sample.prompt + sample.text, exact))
             else:
-                stretches = [each for side in places for each in self._stretches(row, *side)]
-                found.append(self._measured(row, stretches, exact))
+                stretches = [each for side in places for each in self._stretches(sequence, *side)]
+                found.append(self._measured(sequence, stretches, exact))
         return found
 
-    def _measured(self, row: Ids, stretches: list[tuple[int, int]], exact: bool | None) -> Copied:
-        is_copied = np.zeros(len(row), bool)
+    def _measured(
+        self, sequence: Ids, stretches: list[tuple[int, int]], exact: bool | None
+    ) -> Copied:
+        is_copied = np.zeros(len(sequence), bool)
         for start, end in stretches:
             is_copied[start:end] = True
-        whole, copied = (self.tokenizer.decode(ids.tolist()) for ids in (row, row[is_copied]))
-        texts = (self.tokenizer.decode(row[start:end].tolist()) for start, end in {*stretches})
+        whole, copied = (
+            self.tokenizer.decode(ids.tolist()) for ids in (sequence, sequence[is_copied])
+        )
+        texts = (self.tokenizer.decode(sequence[start:end].tolist()) for start, end in {*stretches})
         length = self.kind.length
         longest = max(sorted(texts), key=length, default="")
         return Copied(length(whole), length(copied), longest, exact)
@@ -149,14 +155,18 @@ class CopyFinder:
         dtype = self.sides[0].ids.dtype
         return [np.array(ids, dtype) for ids in self.tokenizer.encode_batch(texts)]
 
-    def _places(self, ids: Ids, rows: list[Ids]) -> dict[int, list[int]]:
-        """Where in `ids` the rows' shortest stretches start, by their hashes."""
+    def _places(self, ids: Ids, sequences: list[Ids]) -> dict[int, list[int]]:
+        """Where in `ids` the sequences' shortest stretches start, by their hashes."""
         places: dict[int, list[int]] = defaultdict(list)
-        rows = [row for row in rows if len(row) >= self.shortest]
-        if not rows or len(ids) < self.shortest:
+        sequences = [sequence for sequence in sequences if len(sequence) >= self.shortest]
+        if not sequences or len(ids) < self.shortest:
             return places
         block_sieve, sieve = (
-            _Sieve(np.concatenate([_hashed(sliding_window_view(row, size)) for row in rows]))
+            _Sieve(
+                np.concatenate(
+                    [_hashed(sliding_window_view(sequence, size)) for sequence in sequences]
+                )
+            )
             for size in (self.block, self.shortest)
         )
         blocks = ids[: len(ids) - len(ids) % self.block].reshape(-1, self.block)
@@ -175,16 +185,16 @@ class CopyFinder:
         return places
 
     def _stretches(
-        self, row: Ids, ids: Ids, places: dict[int, list[int]]
+        self, sequence: Ids, ids: Ids, places: dict[int, list[int]]
     ) -> Iterator[tuple[int, int]]:
-        if len(row) < self.shortest or not places:
+        if len(sequence) < self.shortest or not places:
             return
         reached = dict[int, int]()
-        for at, value in enumerate(_hashed(sliding_window_view(row, self.shortest)).tolist()):
+        for at, value in enumerate(_hashed(sliding_window_view(sequence, self.shortest)).tolist()):
             for place in places.get(value, ()):
                 if at >= reached.get(place - at, 0):  # else it lies within a match already made
-                    start = at - _common_length(row[:at][::-1], ids[:place][::-1])
-                    end = reached[place - at] = at + _common_length(row[at:], ids[place:])
+                    start = at - _common_length(sequence[:at][::-1], ids[:place][::-1])
+                    end = reached[place - at] = at + _common_length(sequence[at:], ids[place:])
                     if end - start >= self.shortest:
                         yield start, end
 
@@ -192,10 +202,15 @@ class CopyFinder:
         if not self.kind.is_records:
             return [None] * len(samples)
         texts, ends = [each.prompt + each.text for each in samples], [self.tokenizer.separator]
-        rows = [np.concatenate([ends, row, ends]).astype(row.dtype) for row in self._encoded(texts)]
-        sieve = _Sieve(np.concatenate([_pair_hashes(row).sum(keepdims=True) for row in rows]))
+        sequences = [
+            np.concatenate([ends, sequence, ends]).astype(sequence.dtype)
+            for sequence in self._encoded(texts)
+        ]
+        sieve = _Sieve(
+            np.concatenate([_pair_hashes(sequence).sum(keepdims=True) for sequence in sequences])
+        )
         known = {record for side in self.sides for record in _records(side, sieve)}
-        return [row.tobytes() in known for row in rows]
+        return [sequence.tobytes() in known for sequence in sequences]
 
 
 def _records(tokens: Tokens, sieve: "_Sieve") -> Iterator[bytes]:

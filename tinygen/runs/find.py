@@ -51,14 +51,14 @@ def list_runs(name: str | None = None, strict: bool = False) -> list[Run]:
     dated = []
     for run in (Run(path) for path in RUNS_FOLDER.glob("*")):
         could_match = name is None or re.fullmatch(rf"{re.escape(name)}(-\d+)?", run.path.name)
-        if not (could_match and run.exists()):
-            continue
         try:
+            if not (could_match and run.exists()):
+                continue
             started = run.info.last_started
             run.ranked()  # raises if a checkpoint has a newer format
             if name in (None, run.config.name):  # "notes-2024" need not be a run of "notes"
                 dated.append((started, run))
-        except TinygenError as error:
+        except (TinygenError, PermissionError) as error:
             if strict:
                 raise
             log.warning(f"Passing over {run.path}: {error}")

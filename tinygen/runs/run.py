@@ -1,6 +1,7 @@
 """A run folder: its settings, tokens, metrics and checkpoints. It needs nothing outside itself."""
 
 import logging
+import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -30,7 +31,8 @@ LOCK_FILE = ".tinygen-lock"
 GITIGNORE = ".gitignore"
 TOKENS_FOLDER = "tokens"
 LATEST_KEPT = 3
-BEGINNINGS = {LOCK_FILE, GITIGNORE, TOKENS_FOLDER, STEP_ZERO_FOLDER, CONFIG_FILE}  # before run.json
+# What is written before run.json, and deleted without it. A config.yaml may be the user's own.
+BEGINNINGS = {LOCK_FILE, GITIGNORE, TOKENS_FOLDER, STEP_ZERO_FOLDER}
 
 
 class RunInfo(BaseModel):
@@ -104,8 +106,6 @@ class Run:
     ) -> None:
         """Until this has written run.json, the folder is not yet a run."""
         settings = settings_of(config)
-        text = yaml.safe_dump(nest(settings), sort_keys=False, allow_unicode=True)
-        files.write_text(self.path / CONFIG_FILE, text)
         self.hide_from_git()
         info = RunInfo(
             last_started=datetime.now(UTC),
@@ -114,7 +114,13 @@ class Run:
             settings=settings,
             asked=chosen(asked),
         )
-        self._write_info(info)
+        text = yaml.safe_dump(nest(settings), sort_keys=False, allow_unicode=True)
+        if self.exists():  # a config.yaml that lagged behind would be taken for the user's edits
+            files.write_text(self.path / CONFIG_FILE, text)
+            self._write_info(info)
+        else:
+            self._write_info(info)
+            files.write_text(self.path / CONFIG_FILE, text)
 
     def hide_from_git(self) -> None:
         """Its tokens decode to the user's text. A .gitignore that the user has edited is kept."""
@@ -261,12 +267,12 @@ def claim(
                 continue
             if not _is_vacant(path):  # another process came and went before we had the lock
                 continue
-            _clear_beginnings(run)
-            run.hide_from_git()
             try:
+                _clear_beginnings(run)
+                run.hide_from_git()
                 yield run
             finally:
-                if not run.exists():
+                if _is_vacant(path):
                     _clear_beginnings(run)
                     stack.close()
                     _remove_if_empty(run, made)
@@ -305,5 +311,7 @@ def _is_vacant(path: Path) -> bool:
     """Absent, empty, or holding only the beginnings of a run that was killed as it was made."""
     if not path.is_dir():
         return not path.exists()
+    if not os.access(path, os.R_OK):
+        return False
     names = {entry.name for entry in path.iterdir() if not entry.match(files.STAGING_PATTERN)}
     return not names or (LOCK_FILE in names and names <= BEGINNINGS)

@@ -35,14 +35,17 @@ def reopened_or_new_run(
     runs = [Run(out)] if out else list_runs(run_name(config), strict=True)
     if runs and runs[0].exists():
         written = settings_of(config, written_only=True)
-        return reopened_run(runs[0], _without_repeats(written, runs[0].asked), world)
+        return reopened_run(runs[0], _without_repeats(written, runs[0]), world, is_restart=True)
     log.warning(f"There is no run {out or run_name(config)} to resume, so one starts.")
     return new_run(config, out, world, progress, alone=True)
 
 
 @contextmanager
-def reopened_run(target: Run | Checkpoint, written: Settings, world: World) -> Iterator[Run]:
-    """The run stays locked until the context ends. `written` holds the keys the user gave."""
+def reopened_run(
+    target: Run | Checkpoint, written: Settings, world: World, is_restart: bool = False
+) -> Iterator[Run]:
+    """The run stays locked until the context ends. `written` holds the keys the user gave, to
+    `train --resume` if `is_restart`."""
     run = run_of(target)
     if run is None:
         raise UsageError(
@@ -60,11 +63,13 @@ def reopened_run(target: Run | Checkpoint, written: Settings, world: World) -> I
         saved, damaged = run.resume_point()
         before = settings_of(run.config)
         config, asked = _resolve_again(run, before, changes, saved, world)
+        if is_restart and (minutes := changes.get("train.minutes")):
+            asked["train.minutes"] = minutes
         run.set_aside(damaged)
         if not saved:
             path = formatting.path(run.path)
             log.warning(f"{path} has no intact checkpoint, so it goes from step 0.")
-        if run.step != config.train.steps:
+        if not run.finished or run.step != config.train.steps:
             _report_changes(run, before, config, saved, world)
             run.record(config, asked, world.size, environment())
         _report_corpus_drift(run, config)
@@ -92,40 +97,51 @@ def _branched(run: Run, start: Checkpoint, changes: Settings, world: World) -> I
             f"so this branches into {formatting.path(branch.path)}."
         )
         _report_changes(run, before, config, saved, world)
-        files.link_folder(run.corpus.folder, branch.corpus.folder)
-        branch.metrics.replace_with(run.metrics, last_step=saved.step)
-        files.link_folder(start.path, branch.checkpoint_path(saved.step))
-        for kept in (next(earlier, None), run.step_zero if saved.step else None):
-            if kept:
-                files.link_folder(kept.path, branch.path / kept.path.name)
-        branch.record(config, asked, world.size, environment())
+        try:
+            files.link_folder(run.corpus.folder, branch.corpus.folder)
+            branch.metrics.replace_with(run.metrics, last_step=saved.step)
+            files.link_folder(start.path, branch.checkpoint_path(saved.step))
+            for kept in (next(earlier, None), run.step_zero if saved.step else None):
+                if kept:
+                    files.link_folder(kept.path, branch.path / kept.path.name)
+            branch.record(config, asked, world.size, environment())
+        finally:
+            if not branch.exists():  # `claim` removes the rest
+                branch.metrics.path.unlink(missing_ok=True)
+                for checkpoint in branch.checkpoints():
+                    files.discard(checkpoint.path)
         yield branch
 
 
 # Which keys may change
 
 
-def _without_repeats(written: Settings, asked: Settings) -> Settings:
+def _without_repeats(written: Settings, run: Run) -> Settings:
     """A job that is restarted gives its whole config again, which asks for nothing new.
 
     Its minutes have become steps by now, and its `auto`s have been chosen. `steps: auto` also
     agrees with a length that was given as a flag.
     """
-    asks = chosen(written)
+    asks, asked, stored = chosen(written), run.asked, settings_of(run.config)
     repeats = {
         key for key in written if key not in asks and (key not in asked or key == "train.steps")
     }
     if asks.get("train.minutes") == asked.get("train.minutes"):
         repeats.add("train.minutes")
+    # The run's own config.yaml has every key, and most of them only repeat what `auto` chose.
+    if written.keys() | {"train.steps"} >= _config_file_of(run).keys():
+        unchanged = {key for key, value in written.items() if value == stored[key]}
+        repeats |= unchanged.difference(keys_with(PER_MACHINE))
     return {k: v for k, v in written.items() if k not in repeats or k in keys_with(PATH)}
+
+
+def _config_file_of(run: Run) -> Settings:
+    return settings_of(run.read_config_file(), written_only=True)
 
 
 def _edits_to_config_file(run: Run) -> Settings:
     """What the user has changed in the run's own config.yaml counts as written, too."""
-    stored, in_file = (
-        settings_of(run.config),
-        settings_of(run.read_config_file(), written_only=True),
-    )
+    stored, in_file = settings_of(run.config), _config_file_of(run)
     return {k: v for k, v in in_file.items() if v != stored[k] and k not in keys_with(PER_MACHINE)}
 
 
@@ -195,17 +211,14 @@ def _resolve_again(
 ) -> tuple[Config, Settings]:
     """The config to go on with, and the values that the user has now chosen."""
     per_machine, base, done = keys_with(PER_MACHINE), base_kept_by(run), saved.step if saved else 0
-    # Repeating what `auto` chose, as the run's own config.yaml does, does not ask for it.
-    news = {
-        key: value for key, value in changes.items() if value != before[key] or key in per_machine
-    }
-    asked = chosen(run.asked | news)
+    # The minutes that `train` was given are kept, since a restarted job is known by them.
+    asked = chosen(run.asked | {k: value for k, value in changes.items() if k != "train.minutes"})
     settings = before | {key: asked.get(key) for key in per_machine} | changes
     minutes = settings.pop("train.minutes")
 
     def config_for(steps: int) -> Config:
-        refitted = _refitted(before, steps, saved) if saved and steps != saved.schedule_end else {}
-        on_auto = {key: value for key, value in refitted.items() if key not in asked | news}
+        refitted = _refitted(steps, saved) if steps != before["train.steps"] else {}
+        on_auto = {key: value for key, value in refitted.items() if key not in asked | changes}
         config = resolve(validate(settings | on_auto | {"train.steps": steps}), run.corpus, base)
         memory.refuse_if_too_big(config, model_spec(config, run.corpus, base))
         return config
@@ -223,14 +236,21 @@ def _resolve_again(
     return config_for(steps), asked
 
 
-def _refitted(before: Settings, steps: int, saved: Manifest) -> Settings:
-    """What `auto` chose for the old number of steps may not suit the new."""
+def _refitted(steps: int, saved: Manifest | None) -> Settings:
+    """What `auto` chose for the old number of steps may not suit the new.
+
+    It goes by the checkpoint, as the config may be that of a start which never saved one.
+    """
+    warmup, short = "train.warmup_steps", "train.short_window_steps"
+    if saved is None:
+        return dict.fromkeys((*keys_with(REFITTED), warmup, short), AUTO)
     if not saved.finished:
-        short_steps = before["train.short_window_steps"]
-        return {"train.short_window_steps": short_steps * steps // saved.schedule_end}
-    share = before["train.warmup_steps"] / (saved.step - saved.schedule_start)
-    warmup = max(1, int(min(share, 0.1) * (steps - saved.step)))
-    return dict.fromkeys(keys_with(REFITTED), AUTO) | {"train.warmup_steps": warmup}
+        return {short: saved.settings[short] * steps // saved.schedule_end}
+    if steps == saved.step:  # an extension is called off
+        return {key: saved.settings[key] for key in (*keys_with(REFITTED), warmup)}
+    share = min(saved.settings[warmup] / (saved.step - saved.schedule_start), 0.1)
+    refitted = dict.fromkeys(keys_with(REFITTED), AUTO)
+    return refitted | {warmup: max(1, int(share * (steps - saved.step)))}
 
 
 def _report_changes(
@@ -246,12 +266,14 @@ def _report_changes(
             "The result will be as good as an unbroken run's, but not bit-identical to it: this "
             f"run last trained with {', '.join(differences)}."
         )
-    if saved and saved.finished:
+    if not saved or saved.schedule_end == config.train.steps:
+        return
+    if saved.finished:
         log.warning(
             f"The schedule ended at step {saved.step:,}. A new one warms up from there and decays "
             f"until step {config.train.steps:,}. The finished checkpoint is kept."
         )
-    elif saved and saved.schedule_end != config.train.steps:
+    else:
         log.warning(f"The learning rate now decays until step {config.train.steps:,}.")
 
 
@@ -277,5 +299,5 @@ def _report_corpus_drift(run: Run, config: Config) -> None:
         log.warning(
             f"The corpus {'has changed' if digest else 'is gone'} since this run began. "
             "The run keeps the text that it began with. To train on the files as they are now, "
-            "start a new run, without --resume."
+            "start a new run, with `tinygen train` and no --resume."
         )
