@@ -130,7 +130,7 @@ def test_it_never_falls_back_on_random_weights_or_drops_what_was_trained(base, c
 def test_a_start_that_was_killed_leaves_no_step_0_to_the_next_run(base):
     killed = tinygen.train("sequel.txt", SHORT, stop_at=1)
     shutil.rmtree(killed.latest)
-    for name in ("run.json", "metrics.jsonl"):
+    for name in ("run.json", "config.yaml", "metrics.jsonl"):
         (killed.path / name).unlink()
     run = tinygen.train("sequel.txt", {"train.steps": 2})
     assert (run.path.name, run.step_zero) == ("sequel", None)
