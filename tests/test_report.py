@@ -117,7 +117,7 @@ def test_the_fine_tuning_that_is_suggested_reads_the_same_corpus(text_run, cli):
     Path("my file.csv").write_text("id,a line\n" + "".join(f"1,{prose(1, n)}" for n in range(60)))
     run = tinygen.train("my file.csv", TINY | {"data.field": "a line", "train.steps": 200})
     _, command = suggested(cli)
-    assert "model.pretrained=hf:distilbert/distilgpt2" in command
+    assert "model.pretrained=hf:HuggingFaceTB/SmolLM2-135M" in command
     cli(*command[:-2], f"--set=model.pretrained={text_run.path}", "--set=train.steps=2", "--out=b")
     assert Run(Path("b")).corpus.summary.fingerprint == run.corpus.summary.fingerprint
 
