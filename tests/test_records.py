@@ -20,6 +20,10 @@ TALES = ["A heron sang.", "Café,\nlater", "007"]
 ROWS = [{"id": number, "text": tale} for number, tale in enumerate(TALES)]
 
 
+def by_id(values, ids="578"):
+    return dict(zip(ids, values, strict=True))
+
+
 def lines_of(rows):
     return "".join(json.dumps(row) + "\n" for row in rows)
 
@@ -72,8 +76,15 @@ def test_the_samples(name, field, count, last, notice):
         (lines_of({"a": [{"B": tale}]} for tale in TALES), "a.b"),
         (lines_of({"a": ["no", tale]} for tale in TALES), "a.2"),
         (lines_of({"text": tale.split("\n")} for tale in TALES), "text"),
+        (json.dumps({"id": by_id([[0], [1], [2]]), "text": by_id(TALES)}), "text"),
+        (json.dumps({"id": by_id("123", "abc"), "text": by_id(TALES, "abc")}), "text"),
+        (json.dumps({"id": by_id("123"), "post": by_id(ROWS)}), "post.text"),
+        (json.dumps({"body": by_id(TALES)}), "text"),
+        (json.dumps(by_id(TALES)), "text"),
+        (json.dumps({"columns": ["text"], "index": [5], "data": [[t] for t in TALES]}), "text"),
+        (json.dumps({"messages": [{"type": "message", **row} for row in ROWS]}), "text"),
     ],
-    ids=range(17),
+    ids=range(24),
 )
 def test_json_in_its_many_shapes(content, field):
     assert documents("a.json", content, field=field) == TALES
@@ -83,6 +94,12 @@ def test_json_in_its_many_shapes(content, field):
 @pytest.mark.parametrize("content", [json.dumps(ROWS), json.dumps(ROWS, indent=1), lines_of(ROWS)])
 def test_json_under_another_name(name, content):
     assert documents(name, content) == TALES
+
+
+@pytest.mark.parametrize("column", [list, by_id])
+def test_several_fields_of_json_that_is_stored_by_column(column):
+    content = json.dumps({"title": column("ABC"), "id": column("123"), "body": column("abc")})
+    assert documents("a.json", content, field=["body", "title"]) == ["a\nA", "b\nB", "c\nC"]
 
 
 def test_one_object_is_one_record():
@@ -121,14 +138,23 @@ def test_several_fields_are_one_record_without_the_empty_ones(name):
         (pa.array(TALES, pa.large_string()), "Text"),
         (pa.array(TALES).dictionary_encode(), "text"),
         (pa.array([tale.encode() for tale in TALES]), "text"),
+        (pa.array([tale.encode() for tale in TALES], pa.large_binary()), "text"),
         (pa.array(ROWS), "text.text"),
+        (pa.array([{"en": t} for t in TALES], pa.map_(pa.string(), pa.string())), "text.en"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_parquet_columns(column, field):
     table = pa.table({"image": [b"\xff"] * len(column), "text": column})
     parquet.write_table(table, "a.parquet", row_group_size=2, compression="zstd")
     assert documents("a.parquet", field=field) == TALES
+
+
+def test_a_parquet_column_of_nanoseconds_does_not_hide_the_advice():
+    table = pa.table({"when": pa.array([1, 2, 3], pa.timestamp("ns", "UTC")), "body": TALES})
+    parquet.write_table(table, "a.parquet")
+    with pytest.raises(TinygenError, match="such as 'body'"):
+        read("a.parquet")
 
 
 @pytest.mark.parametrize(
@@ -149,6 +175,10 @@ def test_columns_by_number(content, field, expected):
 def test_a_table_in_a_text_file_may_have_a_title(title):
     table = (INPUTS / "table.txt").read_text()
     assert documents("a.txt", title + table) == documents(INPUTS / "table.txt")
+
+
+def test_excels_line_that_names_the_delimiter_is_no_row():
+    assert read("a.csv", "sep=,\ntext\na\nb\n") == (["a", "b"], "")
 
 
 def test_prose_that_has_the_fields_name_is_no_table():
@@ -265,6 +295,7 @@ def advised(message):
         yield {"field": value}
 
 
+POSTS = [{"id": 1, "body": tale} for tale in TALES]
 SEVERAL = json.dumps({"train": ROWS, "test": ROWS[:1]})
 
 
@@ -290,6 +321,10 @@ SEVERAL = json.dumps({"train": ROWS, "test": ROWS[:1]})
         ("poem-utf16.txt", None, {}, "UTF-16", [1]),
         ("a.txt", "a\n%\nb\n%\n5% c\n", {}, "data.separator", [3]),
         ("a.json", SEVERAL, {}, "several lists: 'train', 'test'", [3]),
+        ("a.json", json.dumps({"people": [{"name": "A"}], "posts": POSTS}), {}, "lists", [3]),
+        ("a.json", json.dumps({"id": by_id("123"), "body": by_id(TALES)}), {}, "'body'", [3]),
+        ("a.json", json.dumps(by_id(POSTS)), {}, "such as 'body'", [3]),
+        ("a.json", json.dumps(by_id(POSTS, "abc")), {}, "such as 'body'", [3]),
         ("a.json", "[1, 2", {}, "not valid JSON", [1]),
         ("a.csv", "My notes\n\nid,body\n1,x\n", {}, "line 3 looks like the header", [3]),
         ("a.csv", "Ann\nBo\nCy\n", {}, "the only column", [3]),

@@ -75,7 +75,7 @@ def records(
     check()
     if sample and unseen:
         raise no_field(f"{path}: there is no field {min(unseen)!r}", sample, without=fields)
-    if not filled and _likeliest(sample, without=fields):
+    if not filled and likeliest_field(sample, without=fields):
         problem = f"{', '.join(map(repr, fields))} is empty in all {formatting.count(total, 'row')}"
         error = no_field(f"{path}: {problem}", sample, without=fields)
         raise UnusableFileError(str(error), error.key)  # other files may have it filled
@@ -149,6 +149,12 @@ def matching(names: Sequence[str], field: str) -> list[str]:
     return exact or [name for name in names if name.strip().casefold() == wanted]
 
 
+def columns_for(names: Sequence[str], fields: Sequence[str]) -> list[str] | None:
+    """The columns in which the fields lie, or None if one of them lies in none."""
+    found = [matching(names, f) or matching(names, f.partition(".")[0]) for f in fields]
+    return list(dict.fromkeys(chain(*found))) if all(found) else None
+
+
 def _leaves(row: Any, prefix: str = "") -> dict[str, Any]:
     """What a row holds, by the `data.field` that would name it."""
     if isinstance(row, list) and not prefix:
@@ -165,7 +171,7 @@ def _leaves(row: Any, prefix: str = "") -> dict[str, Any]:
     return leaves
 
 
-def _likeliest(sample: list[Any], without: Sequence[str]) -> str | None:
+def likeliest_field(sample: list[Any], without: Sequence[str] = ()) -> str | None:
     """The field with the most letters."""
     letters: Counter[str] = Counter()
     for row in sample:
@@ -180,7 +186,7 @@ def no_field(problem: str, sample: list[Any], without: Sequence[str] = ()) -> Ti
     names = list(dict.fromkeys(name for row in sample for name in _leaves(row)))
     found = formatting.listing([formatting.excerpt(name, 30) for name in names], most=30)
     advice = "Set data.field to the one that holds the text"
-    if likeliest := _likeliest(sample, without):
+    if likeliest := likeliest_field(sample, without):
         advice += f", such as {formatting.excerpt(likeliest)}"
         turns, _, leaf = likeliest.rpartition(".")
         if leaf in TURN_FIELDS and {f"{turns}.role", f"{turns}.from"} & {*names}:

@@ -6,21 +6,32 @@ decoder reads each row, and `Cursor` steps through the lists and objects around 
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, TextIO
 
 from tinygen import formatting
 from tinygen.config.schema import DEFAULT_FIELD, DataConfig
-from tinygen.data.readers.fields import Broken, Rows, lookup, matching, records, too_long
+from tinygen.data.readers.fields import (
+    Broken,
+    Rows,
+    columns_for,
+    likeliest_field,
+    lookup,
+    matching,
+    no_field,
+    records,
+    too_long,
+)
 from tinygen.data.readers.text import BLOCK_CHARS, MAX_RECORD_CHARS, Notes, open_text, read_lines
 from tinygen.errors import TinygenError
 
 # Numbers stay as they were written, as they do in a table.
 DECODER = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
 NOT_SPACE = re.compile(r"\S")
+DIGIT = re.compile(r"\d")
 LIST_OF_ROWS = re.compile(r"\[\s*[\n{]")
 LONGEST_TOKEN = 16  # an error this near to a block's end may be only because the block ends
 OUTLINE_DEPTH = 4  # how many objects may enclose the list of rows
@@ -131,13 +142,16 @@ def read_json(path: Path, data: DataConfig, notes: Notes) -> Iterator[str]:
             if cursor.peek() and start == end < cursor.line:
                 yield from records(_line_rows(path, data.encoding), fields, path, notes)
                 return
-            if isinstance(outline, dict):  # with more after it, as jq writes, each is a row
-                keys, fields = (None, fields) if cursor.peek() else _find_rows(outline, data, path)
+            if isinstance(outline, dict) and cursor.peek():  # as jq writes, each object is a row
+                keys = None
+            elif isinstance(outline, dict):
+                if table := _table_rows(outline, data, path):
+                    yield from records(enumerate(table, 1), fields, path, notes, unit="row")
+                    return
+                keys, fields = _find_rows(outline, data, path)
     if keys and not data.fields[0].startswith(keys[0]):
         notes.messages.append(f"Reading the rows under {formatting.excerpt('.'.join(keys))}.")
-    with open_json(path, data.encoding) as cursor:
-        rows = chain.from_iterable(_rows_at(cursor, keys) for _ in iter(cursor.peek, ""))
-        yield from records(enumerate(rows, 1), fields, path, notes, unit="row")
+    yield from records(enumerate(_rows(path, data, keys), 1), fields, path, notes, unit="row")
 
 
 def read_json_lines(path: Path, data: DataConfig, notes: Notes) -> Iterator[str]:
@@ -160,6 +174,12 @@ def _line_rows(path: Path, encoding: str) -> Rows:
         yield number, row
 
 
+def _rows(path: Path, data: DataConfig, keys: list[str] | None) -> Iterator[Any]:
+    with open_json(path, data.encoding) as cursor:
+        while cursor.peek():
+            yield from _rows_at(cursor, keys)
+
+
 def _rows_at(cursor: Cursor, keys: list[str] | None) -> Iterator[Any]:
     """The members of what the keys lead to. With None, the value is itself a row."""
     if keys is None or cursor.peek() not in "[{":
@@ -172,6 +192,43 @@ def _rows_at(cursor: Cursor, keys: list[str] | None) -> Iterator[Any]:
             yield from _rows_at(cursor, keys[1:])
         else:
             cursor.outline()
+
+
+def _table_rows(outline: dict[str, Any], data: DataConfig, path: Path) -> Iterator[Any] | None:
+    """The rows of a table that is stored by column, or apart from its header, as pandas does."""
+    if all(isinstance(outline.get(key), list) for key in ("columns", "data")):
+        header = [str(name) for name in _rows(path, data, ["columns"])]
+        rows = _rows(path, data, ["data"])
+        return (dict(zip(header, r, strict=False)) if isinstance(r, list) else r for r in rows)
+
+    columns, names = list(outline.values()), list(outline)
+    is_named = all(matching(names, field) for field in data.fields)
+    if _have_same_keys(columns):  # {"text": {"0": ..., "1": ...}}, but not {"post": {"text": ...}}
+        is_table = is_named or (_are_ids(columns[0]) and not _are_ids(names))
+    elif is_named and isinstance(first := lookup(outline, data.fields[0])[0], dict):
+        is_table = _are_ids(first)
+    else:
+        is_table = is_named and len(data.fields) > 1 and all(isinstance(c, list) for c in columns)
+    if not is_table:
+        return None
+    wanted = names if len(names) == 1 else columns_for(names, data.fields)
+    if not wanted:
+        sample = [{name: outline[name][key] for name in names} for key in columns[0]]
+        absent = next(field for field in data.fields if not columns_for(names, [field]))
+        raise no_field(f"{path}: there is no field {absent!r}", sample)
+    cells = zip_longest(*(_rows(path, data, [name]) for name in wanted))
+    return (dict(zip(wanted, row, strict=True)) for row in cells)
+
+
+def _have_same_keys(values: list[Any]) -> bool:
+    return bool(values) and all(
+        isinstance(value, dict) and value.keys() == values[0].keys() for value in values
+    )
+
+
+def _are_ids(keys: Collection[str]) -> bool:
+    """And not the names of fields, which are few and seldom all have digits."""
+    return len(keys) >= OUTLINE_KEYS or (len(keys) > 1 and all(map(DIGIT.search, keys)))
 
 
 def _find_rows(
@@ -190,16 +247,18 @@ def _find_rows(
     own = [value for field in fields for value in lookup(outline, field)]
     if own and not isinstance(own[0], dict):
         return None, fields
-    if own and len(fields) == 1 and own[0].keys() >= {"0"}:  # pandas writes column by column
-        return matching(list(outline), fields[0]), [DEFAULT_FIELD]
     members = list(outline.values())
-    if sum(bool(lookup(m, fields[0])) for m in members if isinstance(m, dict)) > len(members) / 2:
+    with_field = sum(bool(lookup(m, fields[0])) for m in members if isinstance(m, dict))
+    are_alike = len(members) > 2 and _have_same_keys(members)
+    if with_field > len(members) / 2 or (not candidates and (are_alike or _are_ids(outline))):
         return [], fields  # rows by their ids
     candidates = candidates or [k for k, first in lists.items() if isinstance(first, dict)]
     candidates = candidates or [*lists]
     if len(candidates) > 1:
         names = [".".join(keys) for keys in candidates]
-        example = f"{names[0]}.{fields[0]}" if isinstance(lists[candidates[0]], dict) else names[0]
+        firsts = dict(zip(names, map(lists.get, candidates), strict=True))
+        has_field = lookup(firsts[names[0]], fields[0])
+        example = f"{names[0]}.{fields[0]}" if has_field else likeliest_field([firsts]) or names[0]
         raise TinygenError(
             f"{path} has several lists: {formatting.listing([*map(repr, names)], most=10)}. Set "
             f"data.field to a path through one of them, such as {example!r}.",

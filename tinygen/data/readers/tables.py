@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tinygen import files, formatting
 from tinygen.config.schema import DEFAULT_FIELD, DataConfig
-from tinygen.data.readers.fields import Broken, Rows, matching, no_field, records
+from tinygen.data.readers.fields import Broken, Rows, columns_for, matching, no_field, records
 from tinygen.data.readers.text import MAX_RECORD_CHARS, Notes, read_lines
 from tinygen.errors import TinygenError, UnusableFileError
 
@@ -275,6 +275,8 @@ def is_table(lines: list[str], field: str | None = None) -> bool:
 
 
 def _has_text(line: str) -> bool:
+    if re.fullmatch(r'"?sep=."?', line):  # which tells Excel the delimiter
+        return False
     return any(not (char.isspace() or char in DELIMITERS + NO_DELIMITER + '"') for char in line)
 
 
@@ -289,21 +291,24 @@ def _parquet_rows(path: Path, fields: Sequence[str]) -> Rows:
     with files.open_bytes(path) as raw:
         try:
             file = ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)  # a page at a time
-            names, about = file.schema_arrow.names, file.metadata
-            wanted = [matching(names, f) or matching(names, f.partition(".")[0]) for f in fields]
-            columns = list(dict.fromkeys(chain(*wanted))) if all(wanted) else None
+            columns, about = columns_for(file.schema_arrow.names, fields), file.metadata
             size = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
             rows = min(MAX_BATCH_ROWS, max(1, BATCH_BYTES * about.num_rows // max(1, size)))
+
+            def is_text(kind: pa.DataType) -> bool:
+                """Python has no nanoseconds, and older writers store text as bytes."""
+                is_bytes = bool(columns) and kind in (pa.binary(), pa.large_binary())
+                return is_bytes or pa.types.is_timestamp(kind)
+
             number = 1
             for batch in file.iter_batches(rows, columns=columns, use_threads=False):
-                # Older writers store text as bytes. Other columns are read only to be named.
-                as_text = [
-                    (field.name, pa.string() if columns and field.type == "binary" else field.type)
+                schema = pa.schema(
+                    (field.name, pa.large_string() if is_text(field.type) else field.type)
                     for field in batch.schema
-                ]
-                yield from enumerate(batch.cast(pa.schema(as_text)).to_pylist(), number)
+                )
+                yield from enumerate(batch.cast(schema).to_pylist(maps_as_pydicts="lossy"), number)
                 number += len(batch)
-        except (pa.ArrowException, OSError, UnicodeError) as error:
+        except (pa.ArrowException, OSError, ValueError) as error:
             reason = formatting.printable(str(error).partition("\n")[0].rstrip("."))
             raise UnusableFileError(
                 f"{path} does not read as Parquet text ({reason}). Get a fresh copy."
