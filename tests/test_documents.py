@@ -119,12 +119,19 @@ def test_a_page_is_its_paragraphs():
         ("<table><tr class=header><th>a</table>", "a"),
         ("<body class=sidebar><p>a<span class=pagenum>[Pg 2]</span> b", "a b"),
         ("<p><ruby>漢<rp>(</rp><rt>kan</rt><rp>)</rp></ruby>字", "漢字"),
+        (
+            "<section id=menu>a</section><div class=section id=search>b</div><div id=TOC>no",
+            "a\n\nb",
+        ),
+        ("<div class='page with sidebar'><p>a</div>", "a"),
+        ("<main></main><p>a", "a"),
+        ("a<sup class=reference>[1]</sup><a class=footnote-back>↩</a>", "a"),
         ("<font>" * 500 + "deep<p>er", "deep\n\ner"),
         ("<html><body><p>a</p></body></html><p>b", "a\n\nb"),
         (f"<pre>{HEADER}{START}</pre><p>Produced by Bo</p><p>a</p><pre>{END}{LICENCE}</pre>", "a"),
         ("<p>a</p>\n" * 60_000, "\n\n".join("a" * 60_000)),
     ],
-    ids=range(16),
+    ids=range(20),
 )
 def test_web_pages(markup, expected):
     assert text("a.html", markup) == expected + "\n"
@@ -212,6 +219,16 @@ def test_damage_and_the_limits(name, content, message, monkeypatch):
         read(name, content)
 
 
+def test_a_word_document_loses_its_table_of_contents():
+    def control(gallery, words):
+        kind = f'<w:docPartObj><w:docPartGallery w:val="{gallery}"/></w:docPartObj>'
+        content = f"<w:sdtContent>{paragraph(words)}</w:sdtContent>"
+        return f"<w:sdt><w:sdtPr>{kind}</w:sdtPr>{content}</w:sdt>"
+
+    body = control("Cover Pages", "a") + control("Table of Contents", "no") + paragraph("b")
+    assert text("a.docx", docx(body)) == "a\nb\n"
+
+
 def test_a_film_is_its_spoken_lines():
     lines = (INPUTS / "film.srt").read_text().splitlines()[2::4]
     assert len(lines) == 12
@@ -271,9 +288,12 @@ NOTE the end
         ("a.srt", SRT.replace("\n", "\r\r\n")),
         ("a.srt", SRT.replace("\n\n", "\n")),
         ("a.txt", SRT),
+        ("a.srt", SRT.replace("\n\n", "\n").replace(",", ".")),
+        ("a.srt", SRT.replace("Tom &", "Tom\\h&")),
         ("a.vtt", VTT),
+        ("a.vtt", VTT.replace("opening", "00:00.000 --> 00:01.000\n\nopening")),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_subtitles(name, content):
     assert text(name, content) == "No!\nNo!\n1984\n- Tom & Bo\n- a < b\n"
@@ -307,6 +327,7 @@ def test_a_whatsapp_export_is_a_name_and_a_message_a_line(name, count):
         "3/4/21 9:00\xa0p.\xa0m. - ",
         "03.04.21, 9:00 nachm. - ",
         "3.4.2021 klo 9.00 - ",
+        "2021-04-03 09 h 00 - ",
         "2021-04-03, 9:00 a.m. - ",
         "2021. 4. 3. 오후 9:00 - ",
         "2021/4/3 下午9:00 - ",
@@ -330,6 +351,9 @@ def test_whatsapp_in_any_locale(stamp):
         "Ann: \u200eimage omitted",
         "Ann: \u200e<attached: 0001-PHOTO.jpg>",
         "Ann: plan.pdf • 3 pages \u200edocument omitted",
+        "Ann: plan.pdf • \u200e3 pages \u200e<attached: 0002-plan.pdf>",
+        "Ann: Our plan.pptx (file attached)\nOur plan.pptx",
+        "Ann: Read my plan.pdf (the new one)",
         "Ann: IMG-20210403-WA0001.jpg (file attached)\nThe weir",
         "Ann: The boat \u200eimage omitted",
         "Ann: This message was deleted",
@@ -342,9 +366,21 @@ def test_whatsapp_in_any_locale(stamp):
         "Bo left",
     ]
     assert text("_chat.txt", "".join(f"{stamp}{entry}\n" for entry in entries)) == (
-        "Ann: Meet at 9:00 - bring: tea\n\n3/4/21 is the day\nAnn: The weir\nAnn: The boat\n"
-        "Bo: Yes <3\n+44 7700 900123: Hi @Bo\n"
+        "Ann: Meet at 9:00 - bring: tea\n\n3/4/21 is the day\nAnn: Read my plan.pdf (the new one)\n"
+        "Ann: The weir\nAnn: The boat\nBo: Yes <3\n+44 7700 900123: Hi @Bo\n"
     )
+
+
+def test_a_group_where_most_lines_say_who_joined():
+    entries = ["Messages and calls are end-to-end encrypted.", *["Bo joined"] * 9, "Ann: Hello"]
+    assert text("a.txt", "".join(f"3/4/21, 09:00 - {e}\n" for e in entries)) == "Ann: Hello\n"
+
+
+def test_the_contact_cards_beside_a_chat_are_not_learnt():
+    Path("export").mkdir()
+    Path("export/_chat.txt").write_text("[03/04/2021, 09:00:10] Ann: Hello\n")
+    Path("export/0001-Bo.vcf").write_text("BEGIN:VCARD\nTEL:07700900123\nEND:VCARD\n")
+    assert text("export") == "Ann: Hello\n"
 
 
 def test_telegrams_entities_are_joined():

@@ -26,6 +26,8 @@ CODE = re.compile(
     r"\.(py|pyi|ipynb|[cm]?[jt]sx?|vue|svelte|s?css|c|h|cc|[ch]pp|cs|java|kt|scala|go|rs|rb|php"
     r"|swift|mm?|lua|pl|r|jl|sh|bash|ps1|bat|sql|hs|ml|exs?|erl|clj|lisp|el|dart|zig|nim|f90|asm)"
 )
+# Text files that come along with a format: a site's assets, and the contact cards in a chat.
+EXTRAS = {"html": (".js", ".css"), "whatsapp": (".vcf",), "telegram": (".vcf", ".vcard")}
 FEW_FILES = 2  # so many may be strays, however small the folder
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
@@ -133,9 +135,8 @@ def _of_the_main_kind(paths: list[Path], is_code: bool, data: DataConfig) -> lis
     files = [file for file in files if _read_kind(file) is TEXT]
     if is_code:  # its templates are code too
         return [replace(file, format="text") if file.format == "html" else file for file in files]
-    if any(file.format == "html" for file in files):
-        return [file for file in files if file.path.suffix.lower() not in (".js", ".css")]
-    return files
+    extras = {suffix for file in files for suffix in EXTRAS.get(file.format, ())}
+    return [file for file in files if file.path.suffix.lower() not in extras]
 
 
 def _read_kind(file: SourceFile) -> Kind:

@@ -13,7 +13,7 @@ from tinygen.errors import TinygenError
 
 MARKS = "\u200e\u200f\u202a-\u202e\u2066-\u2069\ufeff"  # invisible: they set the text's direction
 DATE = r"\d{1,4}(?:\u200f?[./-] ?\d{1,4}){2}"
-TIME = r"\d{1,2}[:.]\d\d(?:[:.]\d\d)?"
+TIME = r"\d{1,2}(?:[:.]|\sh\s)\d\d(?:[:.]\d\d)?"
 WORDS = r"[^\d\[\]\n]"  # such as ", ", " klo ", " p. m." and " 오후 "
 WHEN = rf"(?:{DATE}{WORDS}{{1,16}}{TIME}{WORDS}{{0,16}}?|{TIME}{WORDS}{{1,8}}{DATE})"
 # iOS writes "[when] ", and once wrote "when: ". Android writes "when - ".
@@ -24,7 +24,9 @@ INVISIBLE = re.compile(f"[{MARKS}]")
 # What Android writes in place of a message. iOS begins each of its own with U+200E.
 PLACEHOLDER = re.compile(
     r"<[^\W\d](?=[^<>]*[^!-~])[^<>]*>|null|(?:image|video|audio|sticker|GIF|Contact card) omitted"
-    r"|.*\.(?:jpe?g|png|webp|gif|mp[34]|opus|m4a|aac|pdf|vcf|docx?|xlsx?|zip) \([^()]+\)"
+    r"|\S+\.(?:jpe?g|png|webp|gif|mp[34]|opus|m4a|aac|pdf|vcf|docx?|xlsx?|zip) \([^()]+\)"
+    r"|.+ \((?:file attached|archivo adjunto|Datei angehängt|fichier joint|arquivo anexado"
+    r"|file allegato|bestand bijgevoegd|файл добавлен|file terlampir|dosya ekli)\)"
     r"|Missed (?:group )?(?:voice|video) call|Waiting for this message.*|live location shared"
     r"|\w+: https://maps\.google\.com/\S+"
     r"|(?:This message was deleted|You deleted this message"
@@ -44,8 +46,10 @@ SUFFIX = re.compile(
     r"(?:\u200e<[^<>]+>|\u200e[\w ]+ omitted|<attached: [^<>]+>"
     r"|<(?=[^<>]*(?:edit|bearbeitet|modifi|bewerkt|изменено|düzenlendi))[^<> ]+ [^<>]+>)$"
 )
+# iOS names a document, and counts its pages, before it says that it is attached or omitted.
+DOCUMENT = re.compile(r"document omitted$|(\.\w+)(?: • [^<]+)? \u200e<[^<>]+\1>$")
 TELEGRAM = re.compile(
-    r'"messages":\s*\[\s*\{[^{}]*"type":\s*"(?:message|service)"'
+    r'"messages":\s*\[\s*\{(?=[^{}]*"(?:date|from)":)[^{}]*"type":\s*"(?:message|service)"'
     r'|"type":\s*"(?:personal_chat|bot_chat|saved_messages|(?:private|public)_(?:\w*group|channel))"'
     r'|"about":\s*"Here is the data you requested|"personal_information":\s*\{\s*"user_id"'
 )
@@ -79,7 +83,10 @@ def is_whatsapp(start: str) -> bool:
         return False
     entries = [line[stamp.end() :] for line in lines if (stamp := STAMP.match(line))]
     names = [name for entry in entries if (name := _speaker(entry))]
-    return len(names) >= len(entries) / 3 and not any(LOG_LEVEL.search(n[1]) for n in names)
+    # In a large group, most lines may say who joined. Its notice of encryption gives it away.
+    has_notice = bool(names and re.search("end-to-end|WhatsApp", entries[0]))
+    is_talk = has_notice or len(names) >= len(entries) / 3
+    return is_talk and not any(LOG_LEVEL.search(name[1]) for name in names)
 
 
 def _speaker(entry: str) -> re.Match[str] | None:
@@ -95,10 +102,12 @@ def whatsapp_messages(path: Path, data: DataConfig) -> Iterator[Message]:
         first = first[name.end() :]
         is_placeholder = PLACEHOLDER.fullmatch(INVISIBLE.sub("", first).strip())
         if is_placeholder or first.startswith("\u200e"):
-            first = ""  # a caption may follow
+            # A caption may follow, and for a document with none, Android repeats its name.
+            attachment = INVISIBLE.sub("", first).rpartition(" (")[0]
+            first, more = "", [] if more == [attachment] else more
         text = "\n".join([first, *more]).strip()
         if text.endswith((">", "omitted")):
-            text = "" if text.endswith("document omitted") else SUFFIX.sub("", text)
+            text = "" if DOCUMENT.search(text) else SUFFIX.sub("", text)
         text = INVISIBLE.sub("", text).strip()
         if text and not (more and re.search(r"\n\u200e?OPTION: ", "\n".join(["", *more]))):
             speaker = INVISIBLE.sub("", name[1]).lstrip("~")  # which marks one who is no contact

@@ -43,12 +43,12 @@ NOT_TEXT = _words(
 NOT_TEXT_LABELS = _words(
     """navigation doc-toc landmarks page-list pagebreak doc-pagebreak pagenum pageno noteref
     doc-noteref pg-boilerplate headerlink mw-editsection sr-only visually-hidden
-    screen-reader-text"""
+    screen-reader-text doc-backlink footnote-ref footnote-back mw-cite-backlink"""
 )
 # What surrounds a web page's own text. In a book or an article, the same names mark its parts.
 SURROUNDINGS = _words(
     """header footer aside banner contentinfo complementary search nav navbar menu sidebar
-    breadcrumb breadcrumbs site-header site-footer cookie-banner cookie-notice skip-link"""
+    breadcrumb breadcrumbs site-header site-footer cookie-banner cookie-notice skip-link toc TOC"""
 )
 CONTAINERS = _words("div ul ol table form section header footer aside a")
 HIDDEN = re.compile(r"display:\s*none")
@@ -127,10 +127,13 @@ class _Html(_Target):
             labels.update(" ".join(names).split())
         is_within_text = self.main_depth or self.article_depth
         surrounds = self.is_web_page and tag in CONTAINERS and not is_within_text
+        is_section = tag == "section" or "section" in labels  # whose id is its heading
         is_left_out = (
             tag in NOT_TEXT
             or not NOT_TEXT_LABELS.isdisjoint(labels)
-            or (surrounds and not SURROUNDINGS.isdisjoint({*labels, attributes.get("id")}))
+            or (tag == "sup" and "reference" in labels)  # Wikipedia's [1]
+            or (surrounds and not SURROUNDINGS.isdisjoint(labels))
+            or (surrounds and not is_section and attributes.get("id") in SURROUNDINGS)
             or "hidden" in attributes
             or HIDDEN.search(attributes.get("style", ""))
         )
@@ -142,7 +145,7 @@ class _Html(_Target):
             if self.may_have_main:
                 self.parts, self.has_text = [], False
                 self.has_main, self.may_have_main = True, False
-        elif tag in ("article", "section", "blockquote"):
+        elif is_section or tag in ("article", "blockquote"):
             self.article_depth = self.article_depth or self.depth
         elif tag == "pre":
             self.pre_depth = self.pre_depth or self.depth
@@ -209,6 +212,8 @@ class _Word(_Target):
         self.is_text = name == "t"
         if name in WORD_NOT_TEXT:
             self.skip_depth = self.depth
+        elif name == "docPartGallery" and "Table of Contents" in attributes.values():
+            self.skip_depth = self.depth - 3  # all of the <sdt> that this describes
         elif name == "vanish":
             self.is_hidden = not {"0", "false"} & {*attributes.values()}
         elif name == "tc":
@@ -238,7 +243,17 @@ class _Word(_Target):
 def read_html(path: Path, data: DataConfig, notes: Notes) -> Iterator[str]:
     notes.left_out["the page's markup, scripts and navigation"] += 1
     with _refusals(path):
-        yield from without_licence(_html(read_text(path, data, notes), is_web_page=True), notes)
+        yield from without_licence(_page(path, data, notes), notes)
+
+
+def _page(path: Path, data: DataConfig, notes: Notes) -> Iterator[str]:
+    """A page may leave its <main> empty, or wrap all its text in a class such as `sidebar`."""
+    for is_web_page in (True, False):
+        blocks = filter(None, _html(read_text(path, data, notes), is_web_page))
+        if first := next(blocks, None):
+            yield first
+            yield from blocks
+            return
 
 
 def _html(blocks: Iterable[str], is_web_page: bool) -> Iterator[str]:
@@ -310,7 +325,7 @@ def read_docx(path: Path, data: DataConfig, notes: Notes) -> Iterator[str]:
         with archive.open(name) as raw:
             blocks = iter(partial(raw.read, BLOCK_CHARS), b"")
             yield from in_blocks(_Word().parse(XMLParser, blocks, resolve_entities=False))
-    notes.left_out["the document's page headers, footnotes and comments"] += 1
+    notes.left_out["the document's table of contents, page headers and notes"] += 1
 
 
 def _index(archive: zipfile.ZipFile, name: str) -> Any:

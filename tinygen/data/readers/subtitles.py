@@ -19,6 +19,9 @@ TAG = re.compile(
 )
 LINE_BREAK = re.compile(r"(?i:<br ?/?>)|\\N|\n")
 COMMENT = re.compile(r"\n\n(?:NOTE\b|STYLE\n|REGION\n).*(?:\n.+)*")
+# The next cue's counter, or in WebVTT its name, comes just before its timing.
+COUNTER = re.compile(r"\n\ufeff?\d+\n*\Z")
+CUE_NAME = re.compile(r"\n(?:\n.+|\d+)\Z")
 FLASH_SECONDS = 0.1  # a cue this brief is only there to scroll the one before
 
 
@@ -57,9 +60,7 @@ def _cues(path: Path, encoding: str) -> Iterator[Cue]:
             lines.append(line.strip())
             continue
         if timing:
-            # The next cue's counter, or in WebVTT its name, comes just before its timing.
-            text = "\n".join(lines)
-            text = re.sub(r"\n\n.+\Z" if is_vtt else r"(?:^|\n)\ufeff?\d+\n*\Z", "", text)
+            text = (CUE_NAME if is_vtt else COUNTER).sub("", "\n".join(["", *lines]))
             yield _cue(timing, text, is_vtt)
         else:
             is_vtt = "".join(lines).startswith("WEBVTT") or "," not in following[0]
@@ -80,5 +81,6 @@ def _cue(timing: re.Match[str], text: str, is_vtt: bool) -> Cue:
         for hours, minutes, seconds, fraction in (timing.groups("0")[:4], timing.groups("0")[4:])
     )
     text = TAG.sub("", COMMENT.sub("", "\n" + text) if is_vtt else text)
+    text = text.replace("\\h", " ")  # SubStation's hard space, which converters leave in
     lines = (html.unescape(line).strip() for line in LINE_BREAK.split(text))
     return Cue(start, end, [line for line in lines if line])
