@@ -10,7 +10,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
-from helpers import corpus_of, prose
+from helpers import INPUTS, corpus_of, prose
+from reading import docx, epub
 
 from tinygen.config.load import load_config
 from tinygen.data.download import DOWNLOADS, public_url, python_reference, silent
@@ -115,6 +116,29 @@ def test_urls_with_one_file_name_stay_apart(site):
 def test_however_it_is_compressed_it_reads_the_same(site, path, body, coding, saved):
     url = site.serve(path, body, {"Content-Encoding": coding})
     assert fetch(url, sha256=hashlib.sha256(saved).hexdigest())[1] == TEXT
+
+
+@pytest.mark.parametrize("suffix", ["epub", "docx", "parquet", "mid"])
+def test_a_file_that_does_not_open_is_not_kept_so_asking_again_works(site, suffix):
+    whole = {
+        "epub": epub("a"),
+        "docx": docx("<w:p/>"),
+        "parquet": (INPUTS / "tales.parquet").read_bytes(),
+        "mid": (INPUTS / "scale.mid").read_bytes(),
+    }[suffix]
+    url = site.serve(f"/a.{suffix}", whole[: len(whole) // 2])
+    with pytest.raises(TinygenError, match=f"^{url} "):
+        fetch(url)
+    assert kept() == []
+    assert fetch(site.serve(f"/a.{suffix}", whole))[0].read_bytes() == whole
+
+
+def test_a_wrong_field_does_not_cost_a_second_download(site):
+    url = site.serve("/a.parquet", (INPUTS / "tales.parquet").read_bytes())
+    with pytest.raises(TinygenError, match="no field 'body'"):
+        fetch(url, field="body")
+    fetch(url)
+    assert len(site.requests) == 1
 
 
 def attachment(parameter):

@@ -16,9 +16,10 @@ from tinygen.data.download import Progress, builtin_file, download, public_url
 from tinygen.data.folders import TEST, TRAIN, VALIDATION, Folder, read_folder
 from tinygen.data.kinds import MUSIC, TEXT, Kind
 from tinygen.data.readers import READERS, SourceFile, format_of, source_file
+from tinygen.data.readers.text import Notes
 from tinygen.data.screening import MACHINE_MADE, Skip, read_head, screen_file, why_not_text
 from tinygen.data.screening import is_report as is_report
-from tinygen.errors import TinygenError, UsageError
+from tinygen.errors import TinygenError, UnusableFileError, UsageError
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +117,7 @@ class _Finder:
         if source.startswith("builtin:"):
             self._check(path := builtin_file(source), source, sha256)
         elif not is_local(source):
-            check = partial(self._check, name=public_url(source), sha256=sha256)
+            check = partial(self._check_download, name=public_url(source), sha256=sha256)
             path = download(source, self.progress, check, self.data.format == "html")
         elif (path := Path(source)).exists():
             self._check(path, source, sha256)
@@ -139,6 +140,19 @@ class _Finder:
         ):
             advised = re.search(r"data\.\w+", reason)
             raise TinygenError(f"{name} {reason}.", key=advised[0] if advised else None)
+
+    def _check_download(self, path: Path, name: str, sha256: str | None) -> None:
+        """If a damaged book or table were kept, asking again would never get a fresh copy."""
+        self._check(path, name, sha256)
+        reader = READERS[source_file(path, self.data).format]
+        if not reader.is_binary:
+            return
+        try:
+            next(reader.read(path, self.data, Notes()), None)
+        except TinygenError as error:
+            # A fault in the settings is reported later, and need not cost a second download.
+            if isinstance(error, UnusableFileError) and not error.key:
+                raise TinygenError(str(error).replace(str(path), name).rstrip(".") + ".") from None
 
     def _collect(self, source: Path, key: str) -> list[SourceFile]:
         folder = read_folder(*_split_glob(source), self.data)
