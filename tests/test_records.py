@@ -325,6 +325,7 @@ SEVERAL = json.dumps({"train": ROWS, "test": ROWS[:1]})
         ("a.json", json.dumps({"id": by_id("123"), "body": by_id(TALES)}), {}, "'body'", [3]),
         ("a.json", json.dumps(by_id(POSTS)), {}, "such as 'body'", [3]),
         ("a.json", json.dumps(by_id(POSTS, "abc")), {}, "such as 'body'", [3]),
+        ("a.json", json.dumps({"part1": TALES, "part2": ["a"]}), {}, "several lists", [3]),
         ("a.json", "[1, 2", {}, "not valid JSON", [1]),
         ("a.csv", "My notes\n\nid,body\n1,x\n", {}, "line 3 looks like the header", [3]),
         ("a.csv", "Ann\nBo\nCy\n", {}, "the only column", [3]),

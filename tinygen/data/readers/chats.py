@@ -47,7 +47,7 @@ SUFFIX = re.compile(
     r"|<(?=[^<>]*(?:edit|bearbeitet|modifi|bewerkt|изменено|düzenlendi))[^<> ]+ [^<>]+>)$"
 )
 # iOS names a document, and counts its pages, before it says that it is attached or omitted.
-DOCUMENT = re.compile(r"document omitted$|(\.\w+)(?: • [^<]+)? \u200e<[^<>]+\1>$")
+DOCUMENT = re.compile(r"document omitted$|(\.\w+)(?: • [^<]{1,40})? \u200e<[^<>]{1,300}\1>$")
 TELEGRAM = re.compile(
     r'"messages":\s*\[\s*\{(?=[^{}]*"(?:date|from)":)[^{}]*"type":\s*"(?:message|service)"'
     r'|"type":\s*"(?:personal_chat|bot_chat|saved_messages|(?:private|public)_(?:\w*group|channel))"'

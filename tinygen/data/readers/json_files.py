@@ -196,10 +196,11 @@ def _rows_at(cursor: Cursor, keys: list[str] | None) -> Iterator[Any]:
 
 def _table_rows(outline: dict[str, Any], data: DataConfig, path: Path) -> Iterator[Any] | None:
     """The rows of a table that is stored by column, or apart from its header, as pandas does."""
-    if all(isinstance(outline.get(key), list) for key in ("columns", "data")):
-        header = [str(name) for name in _rows(path, data, ["columns"])]
-        rows = _rows(path, data, ["data"])
-        return (dict(zip(header, r, strict=False)) if isinstance(r, list) else r for r in rows)
+    match outline:
+        case {"columns": [str()], "data": [list()]}:
+            header = [str(name) for name in _rows(path, data, ["columns"])]
+            rows = _rows(path, data, ["data"])
+            return (dict(zip(header, r, strict=False)) if isinstance(r, list) else r for r in rows)
 
     columns, names = list(outline.values()), list(outline)
     is_named = all(matching(names, field) for field in data.fields)
@@ -250,7 +251,8 @@ def _find_rows(
     members = list(outline.values())
     with_field = sum(bool(lookup(m, fields[0])) for m in members if isinstance(m, dict))
     are_alike = len(members) > 2 and _have_same_keys(members)
-    if with_field > len(members) / 2 or (not candidates and (are_alike or _are_ids(outline))):
+    are_rows = are_alike or (_are_ids(outline) and not isinstance(members[0], list))
+    if with_field > len(members) / 2 or (are_rows and not candidates):
         return [], fields  # rows by their ids
     candidates = candidates or [k for k, first in lists.items() if isinstance(first, dict)]
     candidates = candidates or [*lists]
