@@ -448,3 +448,10 @@ def test_an_unreadable_folder_among_the_runs_is_passed_over(cli, config, monkeyp
     assert "Passing over" in cli("sample", "--max-tokens=1").err
     monkeypatch.setattr(os, "access", lambda path, mode: Path(path).name != "theirs")
     assert tinygen.train(config, {"name": "theirs"}, stop_at=1).path.name == "theirs-2"
+
+
+@pytest.mark.parametrize("lr", [1e-5, 0.02, 0.5])  # below `auto`, equal to it, and above
+def test_the_advice_to_lower_the_learning_rates_lowers_them(cli, config, lr):
+    run = tinygen.train(config, {"train.lr": lr}, stop_at=1)
+    cli(*shlex.split(commands_for(run, for_terminal).train_gently)[1:], "--stop-at=1", "--out=new")
+    assert Run(Path("new")).config.train.lr <= min(lr / 2, 0.02)

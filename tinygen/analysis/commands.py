@@ -7,11 +7,13 @@ from typing import Any
 
 from tinygen import formatting
 from tinygen.analysis.verdict import Commands
-from tinygen.config.load import Settings, is_local, settings_of
-from tinygen.config.schema import PATH, keys_with
+from tinygen.config.load import Settings, is_local, settings_of, with_settings
+from tinygen.config.schema import AUTO, PATH, PER_MACHINE, keys_with
 from tinygen.data.download import public_url
 from tinygen.formatting import quoted
 from tinygen.runs.run import Run
+from tinygen.training.auto import resolve
+from tinygen.training.start import base_kept_by
 
 Naming = Callable[[str], str]
 
@@ -43,12 +45,20 @@ def commands_for(run: Run, name: Naming) -> Commands:
     if "train.steps" in asked:  # given on resuming, they took the place of any minutes
         asked.pop("train.minutes", None)
     reading = {key: value for key, value in asked.items() if key.startswith("data.")}
-    # If the user chose a rate, the automatic one is a better guess than any fraction of theirs.
-    has_own_rates = asked.keys() & {*LEARNING_RATES}
-    lower = {} if has_own_rates else {key: f"{settings[key] / 3:.2g}" for key in LEARNING_RATES}
-    gentler = {key: value for key, value in asked.items() if key not in LEARNING_RATES} | lower
+    gentler = {key: value for key, value in asked.items() if key not in LEARNING_RATES}
+    if not _is_above_auto(run):  # else `auto` is a better guess than any fraction of the user's
+        gentler |= {key: f"{settings[key] / 3:.2g}" for key in LEARNING_RATES}
     sources = settings["data.source"]
     return Commands(quoted(name(str(run.path))), _train(sources, reading), _train(sources, gentler))
+
+
+def _is_above_auto(run: Run) -> bool:
+    """Whether the user chose a higher learning rate than `auto` would."""
+    if not (chosen := run.asked.keys() & {*LEARNING_RATES}):
+        return False
+    on_auto = with_settings(run.config, dict.fromkeys((*chosen, *keys_with(PER_MACHINE)), AUTO))
+    auto = settings_of(resolve(on_auto, run.corpus, base_kept_by(run)))
+    return any(run.asked[key] > auto[key] for key in chosen)
 
 
 def _train(sources: list[str], settings: Settings) -> str:
