@@ -160,9 +160,9 @@ def _describe_plan(run: Run, spec: "ModelSpec") -> str:
 
 def _deserved_minutes(run: Run) -> int | None:
 
-    if run.epochs < 1:
-        return 30
-    return 10 if run.epochs < HARMLESS_EPOCHS and not run.config.model.pretrained else None
+    if run.config.model.pretrained or run.epochs >= HARMLESS_EPOCHS:
+        return None  # a fine-tuning run that is too short says so itself
+    return 30 if run.epochs < 1 else 10
 
 
 def _describe_files(summary: Summary) -> list[str]:
@@ -180,7 +180,9 @@ def _describe_text(corpus: Corpus) -> list[str]:
     lines = [" ".join(line.split()) for line in text.splitlines()]
     line = max(lines, key=lambda line: (not line.isascii(), min(len(line), 40)), default="")
     first = next((at for at, char in enumerate(line) if not char.isascii()), 0)
-    return [console.labelled("Text", line[max(0, first - EXCERPT_CHARS + 20) :][:EXCERPT_CHARS])]
+    start = line.rfind(" ", 0, max(0, first - EXCERPT_CHARS // 2)) + 1
+    start = max(start, first - EXCERPT_CHARS + 1)  # a script may have no spaces
+    return [console.labelled("Text", line[start : start + EXCERPT_CHARS])]
 
 
 def _describe_start(run: Run) -> list[str]:
