@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from foreign import edit_json, edit_tensors, save_family, save_gpt2
 from gguf import GGUFReader
@@ -24,6 +25,7 @@ def test_a_folder_holds_the_model_and_a_card_whose_example_runs(kind, request, c
     assert yaml.safe_load(card.split("---\n")[1])["pipeline_tag"] == "text-generation"
     assert f"{run.best_scores.val_loss:.3f}" in card
     assert "2, 4, 32" in card
+    torch.manual_seed(0)
     exec(re.search(r"(?s)```python\n(.*?)```", card)[1], {"MODEL": "out"})
     assert " a " in capsys.readouterr().out
 

@@ -41,9 +41,12 @@ tinygen sample MODEL --prompt "{{ prompt }}"
 ```
 
 ```python
-from transformers import pipeline
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-print(pipeline("text-generation", MODEL)("{{ prompt }}")[0]["generated_text"])
+tokenizer = AutoTokenizer.from_pretrained(MODEL)
+model = AutoModelForCausalLM.from_pretrained(MODEL)
+ids = model.generate(**tokenizer("{{ prompt }}", return_tensors="pt"))
+print(tokenizer.decode(ids[0], skip_special_tokens=True))
 ```
 """
 
