@@ -6,7 +6,7 @@ from helpers import history, random_decoder, same_bits, trainer_of
 from torch.nn import functional as F
 
 import tinygen
-from tinygen.model import cpu
+from tinygen.model import cpu, cpu_decoding
 from tinygen.model.decoder import Decoder, RopeScaling
 from tinygen.training import trainer
 from tinygen.training.distributed import World
@@ -69,12 +69,12 @@ def test_a_cpus_gradients_are_the_plain_decoders(
     ids=str,
 )
 def test_inference_gives_the_plain_decoders_logits(arch, features, large_from, monkeypatch):
-    monkeypatch.setattr(cpu, "MIN_LARGE_WEIGHTS", large_from)
+    monkeypatch.setattr(cpu_decoding, "MIN_LARGE_WEIGHTS", large_from)
     decoder = random_decoder(arch, **features)
     plain = Decoder(decoder.spec)
     plain.load_state_dict(decoder.state_dict())
-    cpu.speed_up_inference(decoder)
-    assert isinstance(decoder, cpu.InferenceDecoder)
+    cpu_decoding.speed_up_inference(decoder)
+    assert isinstance(decoder, cpu_decoding.InferenceDecoder)
     torch.testing.assert_close(decoder.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
     ids, cache = torch.randint(50, (1, 16)), decoder.new_cache()
@@ -88,7 +88,7 @@ def test_a_block_with_other_parts_keeps_its_own_arithmetic():
     decoder, ids = random_decoder("modern"), torch.tensor([[1]])
     mlp = decoder.blocks[0].mlp
     mlp.out = torch.nn.Sequential(mlp.out, torch.nn.Tanh())
-    cpu.speed_up_inference(decoder)
+    cpu_decoding.speed_up_inference(decoder)
     with torch.inference_mode():
         torch.testing.assert_close(decoder(ids, cache=decoder.new_cache()), decoder(ids))
 

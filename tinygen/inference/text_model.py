@@ -25,7 +25,7 @@ from tinygen.inference.sampling import (
     prepare_prompt,
 )
 from tinygen.inference.scoring import Score, score_of, total_nats
-from tinygen.model import cpu
+from tinygen.model.cpu_decoding import speed_up_inference
 from tinygen.model.decoder import Decoder, ModelSpec
 from tinygen.model.devices import pick_device, place
 from tinygen.runs.find import Model, read_best
@@ -64,7 +64,7 @@ class TextModel:
         folder, decoder = read_best(model, lambda folder: (folder, read_decoder(folder.path)))
         decoder = place(decoder, chosen)
         if chosen == "cpu":
-            cpu.speed_up_inference(decoder)
+            speed_up_inference(decoder)
         return cls(decoder, folder.tokenizer, folder.metadata)
 
     @property
