@@ -22,7 +22,7 @@ from tinygen.config.load import HUB_PREFIX, load_config
 CONFIG = processes.HERE.parent / "configs/finetune.yaml"
 MODEL = str(load_config(CONFIG).model.pretrained).removeprefix(HUB_PREFIX)
 PEER_LR = 1e-3
-OUR_MINUTES = (2.5, 3.9, 5)  # tried in turn, until one is as good as the peer
+OUR_MINUTES = (3, 3.8, 5)  # tried in turn, until one is as good as the peer
 WINDOWS, WINDOW = 20, 512
 
 

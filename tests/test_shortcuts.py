@@ -6,6 +6,8 @@ from helpers import history, random_decoder, same_bits, trainer_of
 from torch.nn import functional as F
 
 import tinygen
+from tinygen.data.batches import Batch
+from tinygen.inference.scoring import summed_loss
 from tinygen.model import cpu, cpu_decoding
 from tinygen.model.decoder import Decoder, RopeScaling
 from tinygen.training import trainer
@@ -91,6 +93,20 @@ def test_a_block_with_other_parts_keeps_its_own_arithmetic():
     cpu_decoding.speed_up_inference(decoder)
     with torch.inference_mode():
         torch.testing.assert_close(decoder(ids, cache=decoder.new_cache()), decoder(ids))
+
+
+@pytest.mark.parametrize("arch", ["modern", "gpt2"])
+@pytest.mark.parametrize("is_by_column", [False, True])
+def test_a_large_model_scores_as_the_plain_decoder_does(arch, is_by_column, monkeypatch):
+    for module in (cpu, cpu_decoding):
+        monkeypatch.setattr(module, "MIN_LARGE_WEIGHTS", 1)
+    decoder, ids = random_decoder(arch), torch.arange(34).view(2, 17)
+    loss_mask = torch.ones(2, 16, dtype=torch.bool)
+    expected = decoder.loss(ids, None, loss_mask).item()
+    if is_by_column:
+        cpu_decoding.speed_up_inference(decoder)
+    batch = Batch(ids.numpy(), None, loss_mask.numpy())
+    assert summed_loss(decoder, batch) == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("cut", [1, 6, 7, 15])

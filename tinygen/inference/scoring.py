@@ -16,6 +16,7 @@ from tinygen.data.corpus import Corpus
 from tinygen.data.kinds import Kind
 from tinygen.data.tokenizer import Tokenizer
 from tinygen.data.tokens import Tokens
+from tinygen.model.cpu import FastScoring
 from tinygen.model.decoder import Decoder
 from tinygen.model.devices import to_device
 
@@ -50,10 +51,11 @@ def tensors_of(batch: Batch, device: torch.device) -> tuple[Tensor, Tensor | Non
 def summed_loss(decoder: Decoder, batch: Batch) -> float:
     """As `Decoder.loss`, without all the logits at once."""
     ids, segments, loss_mask = tensors_of(batch, decoder.device)
-    hidden = decoder.hidden_states(ids[:, :-1], segments)
     size = max(1, LOGITS_AT_ONCE // decoder.spec.vocab_size)
-    chunks = (each.flatten(0, 1).split(size) for each in (hidden, ids[:, 1:], loss_mask))
-    return sum(decoder.cross_entropy(*chunk).item() for chunk in zip(*chunks, strict=True))
+    with FastScoring():
+        hidden = decoder.hidden_states(ids[:, :-1], segments)
+        chunks = (each.flatten(0, 1).split(size) for each in (hidden, ids[:, 1:], loss_mask))
+        return sum(decoder.cross_entropy(*chunk).item() for chunk in zip(*chunks, strict=True))
 
 
 def total_nats(decoder: Decoder, tokens: Tokens, part: int = 0, parts: int = 1) -> float:

@@ -4,12 +4,14 @@ A GPU has fused kernels for all of this, and so has `torch.compile`, so both kee
 """
 
 import math
+from collections.abc import Callable
 from functools import cache
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from tinygen.model.decoder import CausalSelfAttention, Decoder, RMSNorm
 from tinygen.model.masks import Mask
@@ -19,6 +21,7 @@ MAX_BANDED_KEYS = 2048  # bands keep a weight for every query and each key that 
 LOGITS_PER_CHUNK = 1 << 19
 # Each chunk reads the whole output layer, which fewer tokens than this, or than C, would not repay.
 MIN_CHUNK_TOKENS = 256
+MIN_LARGE_WEIGHTS = 1 << 18  # in a matrix
 
 
 def speed_up(decoder: Decoder) -> None:
@@ -36,6 +39,20 @@ def uses_bands(dtype: torch.dtype, keys: int) -> bool:
 
 def _is_eager_on_cpu(x: Tensor) -> bool:
     return x.is_cpu and not torch.compiler.is_compiling()
+
+
+class FastScoring(TorchFunctionMode):
+    """Within this, large fp32 products go to oneDNN, which on an AMD CPU is twice as fast as
+    torch's usual kernel. It rounds a little more, which a mean over many tokens does not show."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.linear and args[1].numel() >= MIN_LARGE_WEIGHTS:
+            x, weight, bias = (*args, None)[:3]
+            if x.is_cpu and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+                return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return func(*args, **(kwargs or {}))
 
 
 class FastRMSNorm(RMSNorm):
@@ -58,13 +75,13 @@ class _RMSNormFunction(torch.autograd.Function):
         return unit * gain
 
     @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, Tensor | None, None]:
         unit, scale, gain = ctx.saved_tensors
         grad_gain = grad_outputs[0] * unit
         # Lengthening x changes nothing, so the part of the gradient that lies along it is removed.
         along = (grad_gain @ gain)[..., None] / unit.size(-1)
         grad_x = (grad_outputs[0] * gain).addcmul_(unit, along, value=-1).mul_(scale)
-        return grad_x, grad_gain.sum_to_size(gain.shape), None
+        return grad_x, grad_gain.sum_to_size(gain.shape) if ctx.needs_input_grad[1] else None, None
 
 
 def _inverse_rms(x: Tensor, eps: float) -> Tensor:

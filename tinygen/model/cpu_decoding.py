@@ -13,10 +13,15 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tinygen.model.cpu import BandedAttention, ChunkedDecoder, FastDropout, FastRMSNorm
+from tinygen.model.cpu import (
+    MIN_LARGE_WEIGHTS,
+    BandedAttention,
+    ChunkedDecoder,
+    FastDropout,
+    FastRMSNorm,
+)
 from tinygen.model.decoder import MLP, Block, Decoder, KVCache, RMSNorm
 
-MIN_LARGE_WEIGHTS = 1 << 18  # in a matrix
 SHARES = 8  # a large product is summed in parts, which threads can share and which round less
 
 Array = NDArray[np.float32]

@@ -25,9 +25,10 @@ class LoRALinear(nn.Module):
             dtype = torch.get_autocast_dtype(x.device.type)
             weight = self.cast = weight.to(dtype) if self.cast is None else self.cast
             x = x.to(dtype)
-        return F.linear(x, weight, self.linear.bias) + F.linear(
-            F.linear(x, self.lora_A), self.lora_B
-        )
+        flat = x.flatten(0, -2)  # (B * T, in)
+        output = F.linear(flat, weight, self.linear.bias)
+        output.addmm_(F.linear(flat, self.lora_A), self.lora_B.T.to(output.dtype))
+        return output.unflatten(0, x.shape[:-1])
 
 
 def add_lora(decoder: Decoder, rank: int, seed: int) -> None:

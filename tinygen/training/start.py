@@ -56,7 +56,7 @@ log = logging.getLogger(__name__)
 HELD_OUT_BYTES_TIMES_PARAMETERS = 1.6e12
 LEAST_HELD_OUT_BYTES = 8000
 FEW_FINE_TUNING_TOKENS = 20_000  # about thirty pages
-TIMING_SHARE = 0.04  # of the minutes asked for
+TIMING_SHARE = 0.025  # of the minutes asked for
 MAX_TIMING_SECONDS = 15
 
 
