@@ -238,6 +238,14 @@ def test_a_pipe_gets_utf8_whatever_the_locale(text_run):
 
 
 @pytest.mark.slow
+def test_sampling_does_not_wait_for_torchs_compiler(any_run):
+    imports = in_new_process("sample", any_run.path, PYTHONPROFILEIMPORTTIME="1").stderr
+    assert b"torch.nn" in imports
+    assert b"torch._dynamo" not in imports
+    assert b"sympy" not in imports
+
+
+@pytest.mark.slow
 def test_interactive_answers_each_line(text_run):
     done = in_new_process("sample", text_run.path, "--interactive", "--json", stdin=b"this\nhere\n")
     assert [json.loads(line)["prompt"] for line in done.stdout.splitlines()] == ["this", "here"]

@@ -134,7 +134,14 @@ ARCHITECTURES = {
 
 LM_HEAD = "lm_head.weight"
 # Far past any real model, yet no tensor's size can overflow.
-LIMITS = {"layers": MAX_LAYERS, "vocab_size": 10**9, "seq_len": 10**9, "rope_theta": 10**15}
+LIMITS = {
+    "width": 2**24,
+    "head_size": 2**24,
+    "layers": MAX_LAYERS,
+    "vocab_size": 10**9,
+    "seq_len": 10**9,
+    "rope_theta": 10**15,
+}
 OTHER_LIMIT = 10**6
 REAL_NUMBERS = ("rope_theta", "norm_eps", "rope_scaling")
 OPTIONAL = ("mlp_width", "head_size", "kv_heads")  # left out, these follow from the other sizes

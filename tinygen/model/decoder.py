@@ -161,7 +161,9 @@ class RotaryPositions(nn.Module):
     @staticmethod
     def inv_freq(spec: ModelSpec) -> Tensor:
         """(D / 2,): radians a token for each pair of channels, from one down to nearly zero."""
-        return torch.pow(spec.rope_theta, -torch.arange(0, spec.head_size, 2) / spec.head_size)
+        # Not on the default device: arithmetic on `meta` would import torch's whole compiler.
+        pairs = torch.arange(0, spec.head_size, 2, device="cpu")
+        return torch.pow(spec.rope_theta, -pairs / spec.head_size)
 
     @staticmethod
     def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -190,7 +192,7 @@ class CausalSelfAttention(nn.Module):
         self.out = nn.Linear(spec.qkv_sizes[0], spec.width, bias=spec.bias)
         # A buffer follows the model to its device, yet is neither learned nor saved. This one
         # grows to the longest sequence that the explicit path is given.
-        self.register_buffer("tril", masks.causal_mask(1, 1), persistent=False)
+        self.register_buffer("tril", torch.ones(1, 1, dtype=torch.bool), persistent=False)
 
     def forward(
         self,
