@@ -49,7 +49,8 @@ class FastScoring(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is F.linear and args[1].numel() >= MIN_LARGE_WEIGHTS:
-            x, weight, bias = (*args, None)[:3]
+            x, weight = args[:2]
+            bias = args[2] if len(args) > 2 else None
             if x.is_cpu and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
                 return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return func(*args, **(kwargs or {}))
