@@ -26,9 +26,9 @@ class LoRALinear(nn.Module):
             weight = self.cast = weight.to(dtype) if self.cast is None else self.cast
             x = x.to(dtype)
         flat = x.flatten(0, -2)  # (B * T, in)
-        output: Tensor = F.linear(flat, weight, self.linear.bias)
+        output = F.linear(flat, weight, self.linear.bias)
         output.addmm_(F.linear(flat, self.lora_A), self.lora_B.T.to(output.dtype))
-        return output.unflatten(0, x.shape[:-1])
+        return output.view(*x.shape[:-1], len(weight))
 
 
 def add_lora(decoder: Decoder, rank: int, seed: int) -> None:
