@@ -27,13 +27,14 @@ from tinygen.errors import TinygenError, UsageError
 from tinygen.runs.run import Run
 from tinygen.training.callbacks import Callbacks
 
+pytestmark = pytest.mark.slow  # each test trains several runs
+
 
 def names(run):
     return [checkpoint.path.name for checkpoint in reversed(run.checkpoints())]
 
 
 @pytest.mark.parametrize(("arch", "optimizer"), [("modern", "muon"), ("gpt2", "adamw")])
-@pytest.mark.slow
 def test_40_steps_equal_20_a_new_process_and_20_more(config, arch, optimizer):
     settings = {"model.arch": arch, "train.optimizer": optimizer}
     write_config({"data.source": "book.txt", "model.dropout": 0.1, "train.steps": 40} | settings)
@@ -197,7 +198,6 @@ def test_a_finished_run_notices_an_edited_corpus(cli, config):
     assert "The corpus has changed" in cli("train", config, "--resume").err
 
 
-@pytest.mark.slow
 def test_compile_may_be_switched_on_and_off(config, monkeypatch):
     compiled, compile = [], torch.compile
 
