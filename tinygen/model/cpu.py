@@ -33,6 +33,10 @@ def speed_up(decoder: Decoder) -> None:
         module.__class__ = faster.get(type(module), type(module))
 
 
+def has_avx() -> bool:
+    return torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
 def uses_bands(dtype: torch.dtype, keys: int) -> bool:
     return dtype == torch.bfloat16 and keys <= MAX_BANDED_KEYS
 
@@ -51,7 +55,7 @@ class FastScoring(TorchFunctionMode):
         if func is F.linear and args[1].numel() >= MIN_LARGE_WEIGHTS:
             x, weight = args[:2]
             bias = args[2] if len(args) > 2 else None
-            if x.is_cpu and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+            if x.is_cpu and has_avx():
                 return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return func(*args, **(kwargs or {}))
 

@@ -19,6 +19,7 @@ from tinygen.model.cpu import (
     ChunkedDecoder,
     FastDropout,
     FastRMSNorm,
+    has_avx,
 )
 from tinygen.model.decoder import MLP, Block, Decoder, KVCache, RMSNorm
 
@@ -34,7 +35,7 @@ def speed_up_inference(decoder: Decoder) -> None:
     if not parts <= _OneTokenBlock.KNOWN_PARTS:
         return
     decoder.__class__ = InferenceDecoder
-    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+    if has_avx():
         layers = (each for each in decoder.blocks.modules() if isinstance(each, nn.Linear))
         for weight in (decoder.output_weight, *(layer.weight for layer in layers)):
             if weight.numel() >= MIN_LARGE_WEIGHTS:
